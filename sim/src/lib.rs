@@ -1,0 +1,10 @@
+//! A strict simulator of the PTX that sm_80, sm_90a and sm_100a kernels use.
+
+mod fault;
+mod global;
+mod gpu;
+mod tensor_map;
+
+pub use fault::{Fault, FaultKind};
+pub use gpu::{Arch, Gpu, Launch, Module};
+pub use tensor_map::{DataType, Swizzle, TensorMap};
