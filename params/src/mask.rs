@@ -1,0 +1,97 @@
+//! Which keys a query sees. Under every mask they are one range, whose ends move one key with each token.
+
+use crate::{MAX_KEYS, Span};
+
+/// All five masks in one form: a band round each query's position, cut off at a limit.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mask {
+    before: u32,
+    after: u32,
+    /// The position of the first query, or `UNBOUNDED` to have the last query face the last key.
+    first_position: u32,
+    limit: u32,
+}
+
+const UNBOUNDED: u32 = u32::MAX;
+
+impl Mask {
+    /// Every key.
+    pub const NONE: Self = Self::band(UNBOUNDED, UNBOUNDED);
+    /// The keys up to the query's own.
+    pub const CAUSAL: Self = Self::band(UNBOUNDED, 0);
+
+    /// The query's own key, `before` earlier ones and `after` later ones.
+    pub const fn band(before: u32, after: u32) -> Self {
+        Self { before, after, first_position: UNBOUNDED, limit: MAX_KEYS }
+    }
+
+    /// `compressed` keys that everyone sees, then a segment of `window` valid rows, causal from its top left if asked.
+    pub fn segmented(compressed: u32, window: Option<u32>, causal: bool) -> Self {
+        let compressed = compressed.min(MAX_KEYS);
+        let limit = compressed.saturating_add(window.unwrap_or(UNBOUNDED)).min(MAX_KEYS);
+        Self { first_position: compressed, limit, ..if causal { Self::CAUSAL } else { Self::NONE } }
+    }
+
+    /// Whether all the queries of a sequence see the same keys.
+    pub fn is_uniform(self) -> bool {
+        self.before == UNBOUNDED && self.after == UNBOUNDED
+    }
+
+    /// The most keys, out of `keys`, that `tokens` consecutive queries see between them.
+    pub fn reach(self, tokens: u32, keys: u32) -> u32 {
+        self.before.saturating_add(self.after).saturating_add(tokens).min(keys).min(self.limit)
+    }
+
+    /// The view from query `token` on, in a sequence of `queries` queries and `keys` keys.
+    pub fn view(self, token: u32, queries: u32, keys: u32) -> View {
+        let position = i64::from(token)
+            + match self.first_position {
+                UNBOUNDED => i64::from(keys) - i64::from(queries),
+                first => i64::from(first),
+            };
+        // Ends this far out stay out of range for every token of a tile, and fit 32 bits.
+        let narrow = |key: i64| key.clamp(-2 * i64::from(MAX_KEYS), 2 * i64::from(MAX_KEYS)) as i32;
+        View {
+            start: narrow(position - i64::from(self.before)),
+            end: narrow(position + i64::from(self.after) + 1),
+            limit: keys.min(self.limit) as i32,
+        }
+    }
+
+    /// The keys that at least one query of a sequence sees. All others may hold NaN.
+    pub fn seen(self, queries: u32, keys: u32) -> Span {
+        let [first, last] = [0, queries.saturating_sub(1)].map(|token| self.view(token, queries, keys).keys(0));
+        Span::new(first.start, last.end)
+    }
+}
+
+/// What the tokens of one tile see, counting tokens from the tile's first.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    start: i32,
+    end: i32,
+    limit: i32,
+}
+
+impl View {
+    /// The keys that `token` sees.
+    pub fn keys(self, token: u32) -> Span {
+        let [start, end] = [self.start, self.end].map(|key| (key + token as i32).min(self.limit).max(0) as u32);
+        Span::new(start, end)
+    }
+
+    /// The blocks of `size` keys of which some of the `tokens` see something.
+    ///
+    /// Tokens that see nothing get one block too, wholly masked, so that no kernel needs a path for an empty tile.
+    pub fn blocks(self, tokens: Span, size: u32) -> Span {
+        let first = self.keys(tokens.start).start / size;
+        Span::new(first, self.keys(tokens.end - 1).end.div_ceil(size).max(first + 1))
+    }
+
+    /// The blocks of `size` keys of which all the `tokens` see everything, so that they need no mask.
+    pub fn unmasked_blocks(self, tokens: Span, size: u32) -> Span {
+        Span::new(self.keys(tokens.end - 1).start.div_ceil(size), self.keys(tokens.start).end / size)
+    }
+}

@@ -1,0 +1,170 @@
+//! One CTA's way through the tiles.
+
+use super::{Order, Pieces, TokenTile, Work};
+use crate::Span;
+use crate::args::{Args, Memory};
+
+/// The threads that walk a schedule together: a warp on the GPU, a single thread in tests.
+pub trait Warp: Memory {
+    /// How many they are.
+    const LANES: u32;
+    /// This thread's number among them.
+    fn lane(self) -> u32;
+    /// The sum of `value` over all lanes.
+    fn sum(self, value: u32) -> u32;
+    /// The sum of `value` over the lanes up to and including this one.
+    fn running_sum(self, value: u32) -> u32;
+    /// Adds one, once, to the counter at `address`, and gives every lane its old value.
+    fn draw_ticket(self, address: u64) -> u32;
+    /// Stores `pieces` at `address`, once.
+    fn record(self, address: u64, pieces: Pieces);
+}
+
+/// Yields a CTA's [`Work`], the same in every lane.
+#[derive(Clone, Copy, Debug)]
+pub struct Walk {
+    keys: u32,
+    cta: u32,
+    ctas: u32,
+    /// The next tile or, on the line, the next token tile.
+    next: u32,
+    /// The position on the line at which that token tile starts.
+    position: u32,
+    /// Blocks in a share of the line.
+    share_blocks: u32,
+    started: bool,
+}
+
+impl Walk {
+    /// The walk of CTA number `cta` out of `ctas`, in blocks of `keys`.
+    pub fn new(args: &Args, keys: u32, cta: u32, ctas: u32, warp: impl Warp) -> Self {
+        let mut walk = Self { keys, cta, ctas, next: cta, position: 0, share_blocks: 0, started: false };
+        if args.schedule.order == Order::Line {
+            walk.find_share(args, warp);
+        }
+        walk
+    }
+
+    /// The next tile or piece, or the default `Work` once there is none.
+    pub fn next(&mut self, args: &Args, warp: impl Warp) -> Work {
+        let on_line = args.schedule.order == Order::Line;
+        loop {
+            let place = if on_line { self.next_on_line(args) } else { self.next_in_turn(args, warp) };
+            let Some(Place { token_tile, head_tile, cut }) = place else { return Work::default() };
+            let mut work = TokenTile::new(args, token_tile, warp).work(args, head_tile, self.keys, warp);
+            if args.schedule.is_split() && !work.is_end() {
+                let place = Place { token_tile, head_tile, cut };
+                let piece = if on_line {
+                    self.cut_line(args, place, work.blocks)
+                } else {
+                    cut_evenly(args, place, work.blocks)
+                };
+                if piece.index == 0 {
+                    warp.record(args.schedule.pieces_at(token_tile, head_tile), piece.of);
+                }
+                work.blocks = piece.blocks;
+                work.slot = if piece.of.count == 1 { Work::WHOLE } else { piece.of.first_slot + piece.index };
+            }
+            if !work.is_end() {
+                return work;
+            }
+        }
+    }
+
+    /// Within a section the head varies fastest and token tiles run from last to first, which under a causal mask is
+    /// from longest to shortest.
+    fn next_in_turn<W: Warp>(&mut self, args: &Args, warp: W) -> Option<Place> {
+        let schedule = &args.schedule;
+        if self.started {
+            let drawn = schedule.order == Order::Tickets;
+            self.next = self.ctas + if drawn { warp.draw_ticket(schedule.workspace) } else { self.next };
+        }
+        self.started = true;
+        let (tile, cut) = (self.next / schedule.cuts, self.next % schedule.cuts);
+        if tile >= schedule.tiles() {
+            return None;
+        }
+        let first_column = tile / (schedule.section * schedule.token_tiles) * schedule.section;
+        let width = schedule.section.min(schedule.sequences * schedule.head_tiles - first_column);
+        let within = tile - first_column * schedule.token_tiles;
+        let column = first_column + within % width;
+        let (sequence, head_tile) = (column / schedule.head_tiles, column % schedule.head_tiles);
+        Some(Place { token_tile: (sequence + 1) * schedule.token_tiles - 1 - within / width, head_tile, cut })
+    }
+
+    /// Neighbouring CTAs take the same share for different heads, so that together they read whole rows of the cache.
+    fn next_on_line(&mut self, args: &Args) -> Option<Place> {
+        let (cut, head_tile) = (self.cta / args.schedule.head_tiles, self.cta % args.schedule.head_tiles);
+        let token_tile = self.next;
+        self.next += 1;
+        let inside = token_tile < args.schedule.all_token_tiles() && self.position < (cut + 1) * self.share_blocks;
+        inside.then_some(Place { token_tile, head_tile, cut })
+    }
+
+    /// Measures the line, then moves to the token tile in which this CTA's share starts.
+    fn find_share<W: Warp>(&mut self, args: &Args, warp: W) {
+        let (tiles, keys) = (args.schedule.all_token_tiles(), self.keys);
+        let blocks_from = |first: u32| {
+            let index = first + warp.lane();
+            let work = TokenTile::new(args, index.min(tiles - 1), warp).work(args, 0, keys, warp);
+            if index < tiles { work.blocks.len() } else { 0 }
+        };
+        let first_blocks = blocks_from(0);
+        let (mut total, mut first) = (first_blocks, W::LANES);
+        while first < tiles {
+            total += blocks_from(first);
+            first += W::LANES;
+        }
+        self.share_blocks = warp.sum(total).div_ceil(args.schedule.cuts).max(1);
+
+        let share_start = self.cta / args.schedule.head_tiles * self.share_blocks;
+        let mut blocks = first_blocks;
+        self.next = 0;
+        loop {
+            let passed = self.position + warp.running_sum(blocks) <= share_start;
+            let count = warp.sum(u32::from(passed));
+            self.position += warp.sum(if passed { blocks } else { 0 });
+            self.next += count;
+            if count < W::LANES || self.next >= tiles {
+                return;
+            }
+            blocks = blocks_from(self.next);
+        }
+    }
+
+    /// A step along the line moves to a later token tile, a later share or both, so their sum numbers the pieces.
+    fn cut_line(&mut self, args: &Args, place: Place, blocks: Span) -> Piece {
+        let tile = Span::new(self.position, self.position + blocks.len());
+        self.position = tile.end;
+        let [first_share, last_share] = [tile.start, tile.end - 1].map(|position| position / self.share_blocks);
+        let [start, end] = [place.cut, place.cut + 1]
+            .map(|share| blocks.start + (share * self.share_blocks).max(tile.start).min(tile.end) - tile.start);
+        let slots = args.schedule.all_token_tiles() + args.schedule.cuts;
+        let first_slot = place.head_tile * slots + place.token_tile + first_share;
+        let of = Pieces { first_slot, count: last_share - first_share + 1 };
+        Piece { blocks: Span::new(start, end), index: place.cut - first_share, of }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    token_tile: u32,
+    head_tile: u32,
+    cut: u32,
+}
+
+struct Piece {
+    blocks: Span,
+    index: u32,
+    of: Pieces,
+}
+
+/// These cuts depend on the tile's own keys alone, so they keep a batch-invariant call invariant.
+fn cut_evenly(args: &Args, place: Place, blocks: Span) -> Piece {
+    let schedule = &args.schedule;
+    let size = blocks.len().div_ceil(schedule.cuts);
+    let start = blocks.start + place.cut * size;
+    let first_slot = (place.token_tile * schedule.head_tiles + place.head_tile) * schedule.cuts;
+    let of = Pieces { first_slot, count: blocks.len().div_ceil(size) };
+    Piece { blocks: Span::new(start, blocks.end.min(start + size)), index: place.cut, of }
+}

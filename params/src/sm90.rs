@@ -1,0 +1,46 @@
+//! Threads and shared memory of the Hopper attention kernel.
+
+use crate::layout::tile_bytes;
+use crate::variant::{Footprint, Tiling};
+
+/// The shared memory that one CTA can have on Hopper and Blackwell.
+pub const SHARED_LIMIT: u32 = 227 * 1024;
+
+/// The room for barriers and for the queue of work.
+pub const CONTROL_BYTES: u32 = 1024;
+
+/// Offsets into shared memory.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedPlan {
+    /// One tile of Q for each panel.
+    pub queries: u32,
+    /// The stages of K.
+    pub keys: u32,
+    /// The stages of V. They follow K's, which takes them over when K is V.
+    pub values: u32,
+    /// One tile for each panel, through which TMA stores its output. Without room for it, threads store the rows.
+    pub output: Option<u32>,
+    /// Barriers and the queue of work.
+    pub control: u32,
+}
+
+impl SharedPlan {
+    /// The plan for `tiling`.
+    pub const fn new(tiling: Tiling) -> Self {
+        let rows = tiling.panels * tiling.panel_rows;
+        let keys = tile_bytes(rows, tiling.qk_dim);
+        let values = keys + tiling.stages * tile_bytes(tiling.keys, tiling.qk_dim);
+        let end = values + tiling.stages * tile_bytes(tiling.keys, tiling.v_dim);
+        let end_with_output = end + tile_bytes(rows, tiling.v_dim);
+        let (output, control) =
+            if end_with_output + CONTROL_BYTES <= SHARED_LIMIT { (Some(end), end_with_output) } else { (None, end) };
+        assert!(control + CONTROL_BYTES <= SHARED_LIMIT);
+        Self { queries: 0, keys, values, output, control }
+    }
+}
+
+/// A warpgroup that loads, and one for each panel.
+pub const fn footprint(tiling: Tiling) -> Footprint {
+    let shared_bytes = SharedPlan::new(tiling).control + CONTROL_BYTES;
+    Footprint { threads: 128 * (1 + tiling.panels), shared_bytes, ctas_per_sm: 1 }
+}

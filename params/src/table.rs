@@ -1,0 +1,44 @@
+//! Every kernel that ships, and so every choice of tile size.
+
+use crate::variant::{Arch, Element, Family, Source, Tiling, Variant};
+
+const fn tiles(dims: [u32; 2], panels: u32, panel_rows: u32, keys: u32, stages: u32) -> Tiling {
+    let [qk_dim, v_dim] = dims;
+    Tiling { qk_dim, v_dim, panel_rows, panels, keys, stages, source: Source::Direct, softmax: true }
+}
+
+const fn products(tiling: Tiling) -> Tiling {
+    Tiling { softmax: false, ..tiling }
+}
+
+const SM80: &[Family] = &[Family::Combine];
+
+const SM90: &[Family] = &[
+    Family::Sm90Attention(tiles([64, 64], 2, 64, 128, 4)),
+    Family::Sm90Attention(tiles([128, 128], 2, 64, 128, 2)),
+    Family::Sm90Attention(tiles([192, 128], 2, 64, 128, 2)),
+    Family::Sm90Attention(tiles([256, 256], 2, 64, 80, 2)),
+    Family::Sm90Attention(products(tiles([128, 128], 2, 64, 128, 2))),
+    Family::Combine,
+];
+
+const SM100: &[Family] = &[Family::Combine];
+
+/// The kernels of one architecture. Each is compiled for both element types.
+pub const fn families(arch: Arch) -> &'static [Family] {
+    match arch {
+        Arch::Sm80 => SM80,
+        Arch::Sm90 => SM90,
+        Arch::Sm100 => SM100,
+    }
+}
+
+/// The variant at `index` in [`variants`]. This is how a kernel's compilation learns its constants.
+pub const fn variant(arch: Arch, index: usize) -> Variant {
+    Variant { arch, family: families(arch)[index / 2], element: [Element::Bf16, Element::F16][index % 2] }
+}
+
+/// Everything in an architecture's bundle.
+pub fn variants(arch: Arch) -> impl Iterator<Item = Variant> {
+    (0..2 * families(arch).len()).map(move |index| variant(arch, index))
+}

@@ -1,0 +1,165 @@
+//! What a kernel is specialised on. Everything else (lengths, masks, group sizes) is a run-time value.
+
+use core::fmt;
+
+use crate::sm90;
+
+/// A GPU architecture with kernels of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arch {
+    /// Ampere and everything after it: `mma.sync` and `cp.async`.
+    Sm80,
+    /// Hopper: TMA and `wgmma`.
+    Sm90,
+    /// Data-centre Blackwell: TMA and `tcgen05`.
+    Sm100,
+}
+
+impl Arch {
+    /// Every architecture.
+    pub const ALL: [Self; 3] = [Self::Sm80, Self::Sm90, Self::Sm100];
+
+    /// The name of its bundle, and the prefix of its kernels' names.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Sm80 => "sm80",
+            Self::Sm90 => "sm90",
+            Self::Sm100 => "sm100",
+        }
+    }
+}
+
+/// The 16-bit type of queries and outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+}
+
+impl Element {
+    /// Its name in PTX.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+        }
+    }
+}
+
+/// How keys and values reach shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// As they are stored, by the architecture's asynchronous copies.
+    Direct,
+    /// Through threads' registers, which widen FP8 or transpose V on the way.
+    Converted,
+}
+
+/// The tile sizes of an attention kernel over dense, ragged or paged keys.
+///
+/// A *panel* is the query rows that one group of threads works on: some heads of one KV group times some tokens.
+/// A *tile* is `panels` of them, for consecutive tokens. It meets the keys one *block* at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiling {
+    /// Channels of Q and K, a multiple of 64. Narrower heads are padded with zeros.
+    pub qk_dim: u32,
+    /// Channels of V and the output, likewise.
+    pub v_dim: u32,
+    /// Query rows in a panel.
+    pub panel_rows: u32,
+    /// Panels in a tile.
+    pub panels: u32,
+    /// Keys in a block.
+    pub keys: u32,
+    /// Blocks of K, and as many of V, that shared memory holds.
+    pub stages: u32,
+    /// How they get there.
+    pub source: Source,
+    /// False in the two-products diagnostic, which computes `(Q K^T) V`.
+    pub softmax: bool,
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "d{}v{}_m{}x{}_n{}", self.qk_dim, self.v_dim, self.panels, self.panel_rows, self.keys)?;
+        if self.source == Source::Converted {
+            f.write_str("_converted")?;
+        }
+        if !self.softmax {
+            f.write_str("_products")?;
+        }
+        Ok(())
+    }
+}
+
+/// A kernel's source module, with the constants that it is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// Hopper attention for heads of up to 256 channels.
+    Sm90Attention(Tiling),
+    /// Joins the pieces of tiles whose keys were split.
+    Combine,
+}
+
+/// What a launch of a kernel must ask for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    /// Threads in a CTA.
+    pub threads: u32,
+    /// Dynamic shared memory of a CTA.
+    pub shared_bytes: u32,
+    /// CTAs that must fit on an SM together, which bounds a thread's registers.
+    pub ctas_per_sm: u32,
+}
+
+impl Family {
+    /// The value of `cfg(family)` that selects its source.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Sm90Attention(_) => "attention",
+            Self::Combine => "combine",
+        }
+    }
+
+    /// Its tile sizes, if it is attention over dense, ragged or paged keys.
+    pub const fn tiling(self) -> Option<Tiling> {
+        match self {
+            Self::Sm90Attention(tiling) => Some(tiling),
+            Self::Combine => None,
+        }
+    }
+
+    /// Its threads and shared memory.
+    pub const fn footprint(self) -> Footprint {
+        match self {
+            Self::Sm90Attention(tiling) => sm90::footprint(tiling),
+            Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 1 },
+        }
+    }
+}
+
+/// Warps in a CTA of the combine kernel.
+pub const COMBINE_WARPS: u32 = 4;
+
+/// One compiled kernel. It displays as the name of its entry point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Variant {
+    /// The bundle that it belongs to.
+    pub arch: Arch,
+    /// Its source and constants.
+    pub family: Family,
+    /// Its element type.
+    pub element: Element,
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}_{}_{}", self.arch.name(), self.family.name(), self.element.name())?;
+        match self.family.tiling() {
+            Some(tiling) => write!(f, "_{tiling}"),
+            None => Ok(()),
+        }
+    }
+}
