@@ -1,0 +1,116 @@
+//! Writes new keys and values into a paged cache.
+
+use crate::Operand::{K, KScale, NewK, NewV, Slots, V, VScale};
+use crate::error::require;
+use crate::lowering::{Lowering, Operation, Target, operation_methods, setters};
+use crate::problem::{check_dtype, check_format, check_head_dims, check_heads};
+use crate::{Arch, DType, Format, Layout, Result, limits};
+
+/// Writes new keys and values into a paged cache or a gathered pool, quantising them to its [`Format`].
+///
+/// | Tensor | Shape |
+/// |---|---|
+/// | `new_k`, `new_v` | `[tokens, kv_heads, dim]` |
+/// | `slots` | `[tokens]`, i32: `page * page_size + row`. One outside the cache is skipped |
+/// | `k`, `v`, written | `[pages, page_size, kv_heads, dim]`, or the bytes of a row in place of `dim` |
+/// | `k_scale`, `v_scale` | `[kv_heads]`, f32, for [`Format::Fp8`]: values are divided by them, and saturate |
+///
+/// A slot that is named twice holds an unspecified mix of the two rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Append {
+    /// The type of the new rows: bf16 or f16.
+    pub dtype: DType,
+    /// New rows.
+    pub tokens: usize,
+    /// Heads of `k` and `v`.
+    pub kv_heads: usize,
+    /// Channels of `k`.
+    pub head_dim: usize,
+    /// Pages in the cache.
+    pub pages: usize,
+    /// Rows in a page.
+    pub page_size: usize,
+    /// Channels of `v`.
+    pub v_dim: usize,
+    /// Whether there is no V.
+    pub k_as_v: bool,
+    /// The format of the cache.
+    pub format: Format,
+    /// The architecture whose kernels run, if not the device's own.
+    pub arch: Option<Arch>,
+}
+
+impl Append {
+    /// Appends `[tokens, kv_heads, head_dim]` to a 16-bit cache of `pages` pages with `page_size` rows each.
+    pub fn new(dtype: DType, tokens: usize, kv_heads: usize, head_dim: usize, pages: usize, page_size: usize) -> Self {
+        let v_dim = if head_dim == 576 { 512 } else { head_dim };
+        Self {
+            dtype,
+            tokens,
+            kv_heads,
+            head_dim,
+            pages,
+            page_size,
+            v_dim,
+            k_as_v: false,
+            format: Format::Plain,
+            arch: None,
+        }
+    }
+
+    setters! {
+        /// The channels of `v`, as for [`Problem::v_dim`](crate::Problem::v_dim()).
+        v_dim: usize,
+        /// Appends to `k` alone. Rows of 584 or 656 bytes always do.
+        k_as_v: bool,
+        /// The format of the cache. Rows of 584 or 656 bytes have one head.
+        format: Format,
+        /// Runs this architecture's kernels.
+        arch: Option<Arch>,
+    }
+
+    operation_methods!();
+
+    pub(crate) fn has_v(&self) -> bool {
+        !self.k_as_v && self.format.record().is_none()
+    }
+}
+
+impl Operation for Append {
+    fn checked_layouts(&self) -> Result<Vec<Layout>> {
+        let &Self { dtype, tokens, kv_heads, head_dim, pages, page_size, v_dim, format, .. } = self;
+        check_dtype(dtype)?;
+        check_heads(kv_heads)?;
+        check_head_dims(head_dim, v_dim)?;
+        check_format(format, dtype, head_dim)?;
+        require(format.record().is_none() || kv_heads == 1, "rows of 584 or 656 bytes have one head")?;
+        require(page_size > 0, "a page must hold at least one key")?;
+        limits::check_product("slots in a cache", pages.max(1), page_size, limits::INDEX)?;
+        limits::check_product("new rows (tokens times heads)", tokens, kv_heads, limits::ROWS)?;
+
+        let mut layouts = vec![Layout::packed(Slots, DType::I32, &[tokens])];
+        let values = self.has_v().then_some((NewV, V, VScale, v_dim));
+        for (new, cache, scale, dim) in [(NewK, K, KScale, head_dim)].into_iter().chain(values) {
+            layouts.push(Layout::vectors(new, dtype, &[tokens, kv_heads, dim]));
+            layouts.push(Layout::cache(cache, format, dtype, &[pages, page_size, kv_heads, dim]).written());
+            layouts.extend((format == Format::Fp8).then(|| Layout::packed(scale, DType::F32, &[kv_heads])));
+        }
+        Ok(layouts)
+    }
+
+    fn forced_arch(&self) -> Option<Arch> {
+        self.arch
+    }
+
+    fn is_empty(&self) -> bool {
+        self.tokens == 0 || self.pages == 0
+    }
+
+    fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
+        match self.format {
+            Format::Fp8V4 | Format::Fp8V32 => crate::gathered::lower_append(self, target),
+            Format::Plain | Format::Fp8 => Err(target.unsupported("there is no append kernel")),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The embedded kernels.
+//!
+//! A bundle is a sequence of records of three fields: a kernel's name, a zstd frame of its PTX and one of its cubin.
+//! Each field follows its length, a little-endian `u32`.
+
+use std::io::Read;
+
+use ruzstd::decoding::StreamingDecoder;
+
+use crate::{Arch, Error, Result};
+
+static SM80: &[u8] = include_bytes!("../bundles/sm80.bundle");
+static SM90: &[u8] = include_bytes!("../bundles/sm90.bundle");
+static SM100: &[u8] = include_bytes!("../bundles/sm100.bundle");
+
+/// One kernel, still compressed.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Record {
+    pub arch: Arch,
+    pub name: &'static str,
+    ptx: &'static [u8],
+    cubin: &'static [u8],
+}
+
+impl Record {
+    pub fn ptx(&self) -> Result<String> {
+        String::from_utf8(self.decompress(self.ptx)?).map_err(|error| damaged(self.arch, error))
+    }
+
+    pub fn cubin(&self) -> Result<Vec<u8>> {
+        self.decompress(self.cubin)
+    }
+
+    fn decompress(&self, frame: &[u8]) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let mut decoder = StreamingDecoder::new(frame).map_err(|error| damaged(self.arch, error))?;
+        decoder.read_to_end(&mut bytes).map_err(|error| damaged(self.arch, error))?;
+        Ok(bytes)
+    }
+}
+
+pub(crate) fn find(arch: Arch, name: &str) -> Result<Record> {
+    let record = records(arch)?.into_iter().find(|record| record.name == name);
+    record.ok_or_else(|| Error::Unsupported { arch, reason: format!("this build has no kernel `{name}`") })
+}
+
+pub(crate) fn records(arch: Arch) -> Result<Vec<Record>> {
+    let mut rest = match arch {
+        Arch::Sm80 => SM80,
+        Arch::Sm90 => SM90,
+        Arch::Sm100 => SM100,
+    };
+    let mut records = Vec::new();
+    while !rest.is_empty() {
+        let mut field = || {
+            let length = rest.split_off(..4)?.try_into().ok()?;
+            rest.split_off(..u32::from_le_bytes(length) as usize)
+        };
+        let mut record = || Some(Record { arch, name: str::from_utf8(field()?).ok()?, ptx: field()?, cubin: field()? });
+        records.push(record().ok_or_else(|| damaged(arch, "a record is cut short"))?);
+    }
+    Ok(records)
+}
+
+fn damaged(arch: Arch, reason: impl ToString) -> Error {
+    Error::Bundle { arch, reason: reason.to_string() }
+}

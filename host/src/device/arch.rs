@@ -1,0 +1,47 @@
+//! The families of kernels.
+
+use std::fmt;
+
+use crate::{Result, bundle};
+
+/// A family of kernels, and of the GPUs that run it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Arch {
+    /// `mma.sync` and `cp.async`: every GPU from Ampere on that has no family of its own, such as A100, L4 and RTX 5090.
+    Sm80,
+    /// Hopper: `wgmma` and TMA.
+    Sm90,
+    /// Datacentre Blackwell, sm_100 and sm_103: `tcgen05`. These kernels have been simulated, and have not run on one.
+    Sm100,
+}
+
+impl Arch {
+    /// Every architecture.
+    pub const ALL: &[Self] = &[Self::Sm80, Self::Sm90, Self::Sm100];
+
+    /// The family that a GPU of this compute capability runs, if any.
+    pub fn of(major: u32, minor: u32) -> Option<Self> {
+        match (major, minor) {
+            (..8, _) => None,
+            (9, 0) => Some(Self::Sm90),
+            (10, 0 | 3) => Some(Self::Sm100),
+            _ => Some(Self::Sm80),
+        }
+    }
+
+    /// The names of the kernels that this build ships for the family.
+    pub fn kernel_names(self) -> Result<Vec<&'static str>> {
+        Ok(bundle::records(self)?.iter().map(|record| record.name).collect())
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sm80 => "sm80",
+            Self::Sm90 => "sm90",
+            Self::Sm100 => "sm100",
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! The choices that a simulated device has.
+
+use std::sync::Arc;
+
+use crate::lowering::setters;
+use crate::{Arch, Device, Error, Result};
+
+/// Turns a kernel's name and PTX into the PTX to run.
+pub(crate) type Rewrite = Arc<dyn Fn(&str, String) -> String + Send + Sync>;
+
+/// Builds a [`Device`] that runs the shipped kernels' PTX on the CPU, more strictly than a GPU and far more slowly.
+#[derive(Clone)]
+pub struct Simulator {
+    pub(crate) arch: Arch,
+    pub(crate) seed: u64,
+    pub(crate) sm_count: u32,
+    pub(crate) rewrite: Option<Rewrite>,
+}
+
+impl Simulator {
+    /// A GPU of `arch` with 4 SMs.
+    pub fn new(arch: Arch) -> Self {
+        Self { arch, seed: 0, sm_count: 4, rewrite: None }
+    }
+
+    setters! {
+        /// Chooses the order in which warps run and asynchronous work completes.
+        seed: u64,
+        /// The number of SMs, which sizes persistent grids and splits.
+        sm_count: u32,
+    }
+
+    /// Passes each kernel's name and PTX through `rewrite` before it loads, for tests that break a kernel on purpose.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn rewrite_ptx(self, rewrite: impl Fn(&str, String) -> String + Send + Sync + 'static) -> Self {
+        Self { rewrite: Some(Arc::new(rewrite)), ..self }
+    }
+
+    /// Makes the device, with memory of its own.
+    pub fn open(self) -> Result<Device> {
+        Err(Error::Simulator("it is not connected to this crate".into()))
+    }
+}

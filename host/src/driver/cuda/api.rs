@@ -1,0 +1,188 @@
+//! The driver's C interface, as far as fmha uses it.
+//!
+//! It is declared here because cust lacks tensor maps and cluster launches, and cudarc panics on a missing library or
+//! symbol. Handles are pointer-sized integers, and enumerations plain `u32`, so that newer codes are no trouble.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+use crate::driver::TensorMap;
+use crate::{Error, Result};
+
+pub(super) const DEVICE_SM_COUNT: u32 = 16;
+pub(super) const DEVICE_MAJOR: u32 = 75;
+pub(super) const DEVICE_MINOR: u32 = 76;
+pub(super) const DEVICE_MAX_SHARED_OPT_IN: u32 = 97;
+pub(super) const FUNCTION_STATIC_SHARED: u32 = 1;
+pub(super) const FUNCTION_MAX_DYNAMIC_SHARED: u32 = 8;
+pub(super) const LAUNCH_CLUSTER_DIMENSION: u32 = 4;
+pub(super) const LAUNCH_PROGRAMMATIC_SERIALIZATION: u32 = 6;
+pub(super) const STREAM_NON_BLOCKING: u32 = 1;
+pub(super) const CAPTURE_THREAD_LOCAL: u32 = 1;
+pub(super) const L2_PROMOTION_128: u32 = 2;
+#[cfg(feature = "cust")]
+pub(super) const POINTER_CONTEXT: u32 = 1;
+#[cfg(feature = "cust")]
+pub(super) const POINTER_DEVICE_ORDINAL: u32 = 9;
+
+/// A `CUlaunchAttribute`.
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Default)]
+pub(super) struct LaunchAttribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+impl LaunchAttribute {
+    pub fn new(id: u32, words: &[u32]) -> Self {
+        let mut attribute = Self { id, ..Self::default() };
+        attribute.value[..words.len()].copy_from_slice(words);
+        attribute
+    }
+}
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(super) struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub stream: usize,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: u32,
+}
+
+macro_rules! api {
+    ($($name:ident($($type:ty),*);)*) => {
+        /// The driver's functions. Each returns a `CUresult`.
+        #[allow(non_snake_case)]
+        pub(crate) struct Api {
+            $(pub(super) $name: unsafe extern "C" fn($($type),*) -> u32,)*
+        }
+
+        /// The functions of the driver that cust links.
+        #[cfg(feature = "cust")]
+        pub(crate) static LINKED: Api = {
+            unsafe extern "C" {
+                $(fn $name($(_: $type),*) -> u32;)*
+            }
+            Api { $($name),* }
+        };
+
+        /// # Safety
+        ///
+        /// `library` is the CUDA driver, and is never unloaded.
+        #[cfg(feature = "cudarc")]
+        unsafe fn resolve(library: &libloading::Library) -> Result<Api> {
+            let missing = |name| Error::UnsupportedDevice(format!("the driver lacks {name}: CUDA 12 is needed"));
+            Ok(Api {
+                // SAFETY: the field's type is that of the driver's function.
+                $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| missing(stringify!($name)))?,)*
+            })
+        }
+    };
+}
+
+api! {
+    cuInit(u32);
+    cuGetErrorString(u32, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, u32, c_int);
+    cuCtxGetCurrent(*mut usize);
+    cuCtxSetCurrent(usize);
+    cuCtxPushCurrent_v2(usize);
+    cuCtxPopCurrent_v2(*mut usize);
+    cuCtxGetDevice(*mut c_int);
+    cuCtxSynchronize();
+    cuModuleLoadData(*mut usize, *const c_void);
+    cuModuleUnload(usize);
+    cuModuleGetFunction(*mut usize, usize, *const c_char);
+    cuFuncGetAttribute(*mut c_int, u32, usize);
+    cuFuncSetAttribute(usize, u32, c_int);
+    cuTensorMapEncodeTiled(*mut TensorMap, u32, u32, usize, *const u64, *const u64, *const u32, *const u32, u32, u32, u32, u32);
+    cuLaunchKernelEx(*const LaunchConfig, usize, *const *const u8, *const *const c_void);
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemFree_v2(u64);
+    cuMemsetD8Async(u64, u8, usize, usize);
+    cuMemcpyHtoD_v2(u64, *const u8, usize);
+    cuMemcpyDtoH_v2(*mut u8, u64, usize);
+    cuStreamCreate(*mut usize, u32);
+    cuStreamGetCtx(usize, *mut usize);
+    cuStreamSynchronize(usize);
+    cuStreamDestroy_v2(usize);
+    cuStreamBeginCapture_v2(usize, u32);
+    cuStreamEndCapture(usize, *mut usize);
+    cuGraphInstantiateWithFlags(*mut usize, usize, u64);
+    cuGraphLaunch(usize, usize);
+    cuGraphDestroy(usize);
+    cuGraphExecDestroy(usize);
+}
+
+/// The functions of the driver, loaded on first use.
+#[cfg(feature = "cudarc")]
+pub(crate) fn loaded() -> Result<&'static Api> {
+    const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+    static API: std::sync::LazyLock<Result<Api>> = std::sync::LazyLock::new(|| {
+        // SAFETY: the driver's initialisers have no preconditions.
+        let library = unsafe { libloading::Library::new(LIBRARY) };
+        let library =
+            library.map_err(|_| Error::NoDevice(format!("the NVIDIA driver ({LIBRARY}) cannot be loaded")))?;
+        // SAFETY: it is the driver, and it is leaked.
+        unsafe { resolve(Box::leak(Box::new(library))) }
+    });
+    API.as_ref().map_err(Error::clone)
+}
+
+/// Calls a driver function, and turns its status into a `Result`.
+macro_rules! call {
+    ($api:expr, $name:ident($($argument:expr),*)) => {
+        $api.check(stringify!($name), ($api.$name)($($argument),*))
+    };
+}
+
+/// Calls a driver function whose first parameter is its answer.
+macro_rules! query {
+    ($api:expr, $name:ident($($argument:expr),*)) => {{
+        let mut answer = 0;
+        call!($api, $name(&mut answer $(, $argument)*)).map(|()| answer)
+    }};
+}
+
+pub(super) use {call, query};
+
+impl Api {
+    pub(crate) fn check(&self, call: &'static str, code: u32) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
+    }
+
+    #[cold]
+    pub(crate) fn error(&self, call: &'static str, code: u32) -> Error {
+        let mut text = std::ptr::null();
+        // SAFETY: the driver points `text` to a static string, or leaves it null.
+        let text = unsafe {
+            (self.cuGetErrorString)(code, &mut text);
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        Error::Driver { call, code, message: text.to_string_lossy().into_owned() }
+    }
+
+    /// Runs `open`, and undoes its change of the thread's current context.
+    pub(crate) fn keeping_current_context<T>(&self, open: impl FnOnce() -> T) -> Result<T> {
+        // SAFETY: it has no preconditions.
+        let current = unsafe { query!(self, cuCtxGetCurrent()) }?;
+        let opened = open();
+        // SAFETY: the context was current a moment ago, or is null.
+        unsafe { call!(self, cuCtxSetCurrent(current)) }.map(|()| opened)
+    }
+
+    /// Starts the driver, and checks that it has a GPU with this number.
+    pub(crate) fn require_gpu(&self, ordinal: usize) -> Result<()> {
+        // SAFETY: neither call has preconditions.
+        let count = unsafe { call!(self, cuInit(0)).and_then(|()| query!(self, cuDeviceGetCount())) };
+        match count.map_err(|error| Error::NoDevice(error.to_string()))? {
+            count if ordinal < count as usize => Ok(()),
+            count => Err(Error::NoDevice(format!("GPU {ordinal} was asked for, and there are {count}"))),
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The CUDA driver. cudarc and cust differ only in where its functions come from and in who owns the context.
+
+pub(crate) mod api;
+mod context;
+
+use std::ffi::CString;
+use std::ptr;
+use std::sync::PoisonError;
+
+use api::{LaunchAttribute, LaunchConfig, call, query};
+pub(crate) use context::Cuda;
+
+use super::{ContextId, Driver, Launch, MAX_PARAMS, Properties, TensorMap, TensorMapSpec};
+use crate::bundle::Record;
+use crate::{Arch, DType, Result};
+
+impl Driver for Cuda {
+    fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    fn enter(&self) -> Result<bool> {
+        let context = self.properties.context;
+        // SAFETY: the context lives as long as `self`.
+        unsafe {
+            let other = query!(self.api, cuCtxGetCurrent())? != context;
+            if other {
+                call!(self.api, cuCtxPushCurrent_v2(context))?;
+            }
+            Ok(other)
+        }
+    }
+
+    fn leave(&self) {
+        // SAFETY: this pops what `enter` pushed.
+        let _ = unsafe { query!(self.api, cuCtxPopCurrent_v2()) };
+    }
+
+    fn owns_stream(&self, owner: Option<ContextId>, stream: usize) -> Result<bool> {
+        let owner = match owner {
+            Some(owner) => owner,
+            // SAFETY: a stream of unknown owner is cust's, and borrowed by the caller.
+            None => unsafe {
+                let mut owner = 0;
+                call!(self.api, cuStreamGetCtx(stream, &mut owner)).map(|()| owner)?
+            },
+        };
+        Ok(owner == self.properties.context)
+    }
+
+    #[cfg(feature = "cust")]
+    fn owns_memory(&self, address: u64) -> bool {
+        unsafe extern "C" {
+            fn cuPointerGetAttributes(count: u32, names: *const u32, values: *const *mut u8, address: u64) -> u32;
+        }
+        let (mut context, mut ordinal) = (0_usize, -1_i32);
+        let names = [api::POINTER_CONTEXT, api::POINTER_DEVICE_ORDINAL];
+        let values = [(&raw mut context).cast(), (&raw mut ordinal).cast()];
+        // SAFETY: each value has its attribute's type, and any address may be asked about.
+        let status = unsafe { cuPointerGetAttributes(2, names.as_ptr(), values.as_ptr(), address) };
+        // Stream-ordered allocations belong to a device, and to no context.
+        status == 0 && (context == self.properties.context || (context == 0 && ordinal == self.ordinal))
+    }
+
+    fn load(&self, kernel: Record) -> Result<usize> {
+        // A cubin runs within its major version only; on later GPUs the driver compiles the sm_80 PTX.
+        let compile = kernel.arch == Arch::Sm80 && self.properties.compute_capability.0 != 8;
+        let mut image = if compile { kernel.ptx()?.into_bytes() } else { kernel.cubin()? };
+        image.push(0);
+        let name = CString::new(kernel.name).unwrap_or_default();
+        // SAFETY: the image is a cubin or terminated PTX, and the module lives until `self` is dropped.
+        unsafe {
+            let module = query!(self.api, cuModuleLoadData(image.as_ptr().cast()))?;
+            self.modules.lock().unwrap_or_else(PoisonError::into_inner).push(module);
+            let function = query!(self.api, cuModuleGetFunction(module, name.as_ptr()))?;
+            let dynamic =
+                self.max_shared_bytes - query!(self.api, cuFuncGetAttribute(api::FUNCTION_STATIC_SHARED, function))?;
+            call!(self.api, cuFuncSetAttribute(function, api::FUNCTION_MAX_DYNAMIC_SHARED, dynamic))?;
+            Ok(function)
+        }
+    }
+
+    fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        const UNIT_STEPS: [u32; 5] = [1; 5];
+        const NOT_INTERLEAVED: u32 = 0;
+        const FILL_ZERO: u32 = 0;
+        let dtype = match spec.dtype {
+            DType::U8 => 0,
+            DType::I32 => 3,
+            DType::F16 => 6,
+            DType::F32 => 7,
+            DType::Bf16 => 9,
+        };
+        let mut map = TensorMap([0; 128]);
+        // SAFETY: the queue has checked that the arrays agree with the rank, and the driver refuses a rank above 5.
+        unsafe {
+            call!(
+                self.api,
+                cuTensorMapEncodeTiled(
+                    &mut map,
+                    dtype,
+                    spec.dims.len() as u32,
+                    spec.address as usize,
+                    spec.dims.as_ptr(),
+                    spec.strides.as_ptr(),
+                    spec.box_dims.as_ptr(),
+                    UNIT_STEPS.as_ptr(),
+                    NOT_INTERLEAVED,
+                    spec.swizzle as u32,
+                    api::L2_PROMOTION_128,
+                    FILL_ZERO
+                )
+            )?;
+        }
+        Ok(map)
+    }
+
+    unsafe fn launch(&self, stream: usize, function: usize, launch: &Launch, params: &[&[u8]]) -> Result<()> {
+        let attributes = [
+            LaunchAttribute::new(api::LAUNCH_CLUSTER_DIMENSION, &[launch.cluster, 1, 1]),
+            LaunchAttribute::new(api::LAUNCH_PROGRAMMATIC_SERIALIZATION, &[1]),
+        ];
+        let attributes = &attributes[usize::from(launch.cluster == 1)..1 + usize::from(launch.programmatic)];
+        let config = LaunchConfig {
+            grid: launch.grid,
+            block: [launch.threads, 1, 1],
+            shared_bytes: launch.shared_bytes,
+            stream,
+            attributes: if attributes.is_empty() { ptr::null() } else { attributes.as_ptr() },
+            attribute_count: attributes.len() as u32,
+        };
+        let pointers: [_; MAX_PARAMS] =
+            std::array::from_fn(|i| params.get(i).map_or(ptr::null(), |bytes| bytes.as_ptr()));
+        // SAFETY: the driver copies the parameters before it returns, and the caller answers for what they say.
+        unsafe { call!(self.api, cuLaunchKernelEx(&config, function, pointers.as_ptr(), ptr::null())) }
+    }
+
+    unsafe fn zero(&self, stream: usize, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller answers for the stream and the range.
+        unsafe { call!(self.api, cuMemsetD8Async(address, 0, bytes, stream)) }
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<u64> {
+        // SAFETY: any size may be asked for.
+        unsafe { query!(self.api, cuMemAlloc_v2(bytes)) }
+    }
+
+    unsafe fn free(&self, address: u64) {
+        // SAFETY: the caller gives the allocation up. If its work cannot be waited for, it is leaked.
+        let _ = self.wait().and_then(|()| unsafe { call!(self.api, cuMemFree_v2(address)) });
+    }
+
+    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.wait()?;
+        // SAFETY: the caller answers for the range.
+        unsafe { call!(self.api, cuMemcpyHtoD_v2(address, bytes.as_ptr(), bytes.len())) }?;
+        // A copy from pageable memory may return before it has reached the device.
+        self.wait()
+    }
+
+    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.wait()?;
+        // SAFETY: the caller answers for the range.
+        unsafe { call!(self.api, cuMemcpyDtoH_v2(bytes.as_mut_ptr(), address, bytes.len())) }
+    }
+
+    fn create_stream(&self) -> Result<usize> {
+        // SAFETY: it has no preconditions.
+        unsafe { query!(self.api, cuStreamCreate(api::STREAM_NON_BLOCKING)) }
+    }
+
+    unsafe fn synchronize(&self, stream: usize) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { call!(self.api, cuStreamSynchronize(stream)) }
+    }
+
+    unsafe fn destroy_stream(&self, stream: usize) {
+        // SAFETY: the stream is live, and the driver lets its work finish.
+        let _ = unsafe { call!(self.api, cuStreamDestroy_v2(stream)) };
+    }
+
+    unsafe fn begin_capture(&self, stream: usize) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { call!(self.api, cuStreamBeginCapture_v2(stream, api::CAPTURE_THREAD_LOCAL)) }
+    }
+
+    unsafe fn end_capture(&self, stream: usize) -> Result<usize> {
+        let mut graph = 0;
+        // SAFETY: the stream is live, and an executable graph does not need the graph that it was made from.
+        unsafe {
+            call!(self.api, cuStreamEndCapture(stream, &mut graph))?;
+            let executable = query!(self.api, cuGraphInstantiateWithFlags(graph, 0));
+            let _ = call!(self.api, cuGraphDestroy(graph));
+            executable
+        }
+    }
+
+    unsafe fn launch_graph(&self, graph: usize, stream: usize) -> Result<()> {
+        // SAFETY: both are live.
+        unsafe { call!(self.api, cuGraphLaunch(graph, stream)) }
+    }
+
+    unsafe fn destroy_graph(&self, graph: usize) {
+        // SAFETY: the graph is live, and the driver lets its launches finish.
+        let _ = unsafe { call!(self.api, cuGraphExecDestroy(graph)) };
+    }
+}

@@ -1,0 +1,97 @@
+//! What a lowering launches through.
+
+use super::Driver;
+use crate::{DType, Result};
+
+/// The most parameters that a kernel has.
+pub(crate) const MAX_PARAMS: usize = 16;
+
+/// A loaded kernel, good for as long as its device.
+#[derive(Debug, Clone)]
+pub(crate) struct Kernel {
+    pub name: &'static str,
+    pub function: usize,
+}
+
+/// The geometry of a launch.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Launch {
+    /// In CTAs; `grid[0]` is a multiple of `cluster`.
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// CTAs a cluster, along x; 1 for none.
+    pub cluster: u32,
+    pub shared_bytes: u32,
+    /// Lets the kernel start before the one ahead of it has ended, so it must run `griddepcontrol.wait` before it
+    /// touches memory. It needs sm_90 or later.
+    pub programmatic: bool,
+}
+
+/// A `CUtensorMap`.
+#[derive(Debug, Clone, Copy)]
+#[repr(C, align(128))]
+pub(crate) struct TensorMap(pub [u8; 128]);
+
+/// The span over which a tensor map permutes 16-byte chunks in shared memory, numbered as `CUtensorMapSwizzle`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Swizzle {
+    None = 0,
+    Bytes32 = 1,
+    Bytes64 = 2,
+    Bytes128 = 3,
+}
+
+/// A tiled tensor map, innermost dimension first. Elements out of range are read as zero.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct TensorMapSpec<'a> {
+    pub dtype: DType,
+    pub address: u64,
+    /// In elements.
+    pub dims: &'a [u64],
+    /// In bytes, for every dimension but the innermost.
+    pub strides: &'a [u64],
+    /// In elements.
+    pub box_dims: &'a [u32],
+    pub swizzle: Swizzle,
+}
+
+/// A live stream whose context is current.
+pub(crate) struct Queue<'a> {
+    driver: &'a dyn Driver,
+    stream: usize,
+}
+
+impl<'a> Queue<'a> {
+    /// # Safety
+    ///
+    /// `stream` is live and the driver's context is current, for as long as the queue is.
+    pub unsafe fn new(driver: &'a dyn Driver, stream: usize) -> Self {
+        Self { driver, stream }
+    }
+
+    pub fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        assert!(spec.box_dims.len() == spec.dims.len() && spec.strides.len() + 1 == spec.dims.len());
+        self.driver.encode_tensor_map(spec)
+    }
+
+    /// Enqueues a memset.
+    ///
+    /// # Safety
+    ///
+    /// The range may be written.
+    pub unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the stream is live, and the caller answers for the range.
+        unsafe { self.driver.zero(self.stream, address, bytes) }
+    }
+
+    /// Enqueues `kernel`, with the bytes of each of its parameters.
+    ///
+    /// # Safety
+    ///
+    /// `kernel` is of this device, `params` are what it declares, and all that they let it touch may be touched.
+    pub unsafe fn launch(&self, kernel: &Kernel, launch: &Launch, params: &[&[u8]]) -> Result<()> {
+        assert!(params.len() <= MAX_PARAMS);
+        // SAFETY: the stream is live, and the caller answers for the rest.
+        unsafe { self.driver.launch(self.stream, kernel.function, launch, params) }
+    }
+}

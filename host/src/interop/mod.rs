@@ -1,0 +1,6 @@
+//! The contexts, streams and buffers of other CUDA crates.
+
+#[cfg(feature = "cudarc")]
+pub(crate) mod cudarc;
+#[cfg(feature = "cust")]
+pub(crate) mod cust;

@@ -1,0 +1,54 @@
+//! Fused attention for NVIDIA GPUs, with every kernel written in Rust.
+//!
+//! ```no_run
+//! use fmha::{DType, Device, Keys, Mask, Problem, Queries, Tensors, bf16};
+//!
+//! let device = Device::open("auto")?;
+//! let problem = Problem::new(DType::Bf16, 8, 64, Queries::Dense { batch: 1, len: 128 }, Keys::Dense { len: 128 });
+//! let plan = problem.mask(Mask::Causal).plan(&device)?;
+//! let x = device.upload(&vec![bf16::ONE; 128 * 8 * 64])?;
+//! let (mut out, mut workspace) = (device.alloc::<bf16>(x.len())?, device.alloc::<u8>(plan.workspace_bytes())?);
+//! plan.run(&device.stream()?, Tensors::new().q(&x).k(&x).v(&x).out(&mut out).workspace(&mut workspace))?;
+//! assert_eq!(out.to_vec()?, x.to_vec()?);
+//! # Ok::<(), fmha::Error>(())
+//! ```
+//!
+//! A call flows one way:
+//!
+//! 1. An operation gives shapes and options: [`Problem`] for attention, [`Merge`] to join partial results, [`Append`]
+//!    to fill a cache, [`TwoProducts`] to diagnose a GPU.
+//! 2. Its `plan` checks it, chooses kernels and loads them on a [`Device`].
+//! 3. [`Plan::run`] takes [`Tensors`], checks them and launches. [`Plan::run_raw`] does so for raw pointers.
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | `cudarc` (default) | the driver, loaded at run time; cudarc's contexts, streams and buffers |
+//! | `cust` | the driver, linked; cust's contexts, streams and buffers |
+//! | `sim` | a device that runs the shipped kernels on the CPU |
+
+mod append;
+mod attention;
+mod bundle;
+mod device;
+mod driver;
+mod error;
+mod gathered;
+mod interop;
+mod lowering;
+mod merge;
+mod plan;
+mod problem;
+mod tensors;
+mod two_products;
+
+pub use append::Append;
+#[cfg(feature = "sim")]
+pub use device::Simulator;
+pub use device::{Arch, AsStream, Buffer, Device, Graph, Stream};
+pub use error::{Error, Result, TensorFault};
+pub use half::{bf16, f16};
+pub use merge::Merge;
+pub use plan::Plan;
+pub use problem::{Format, Keys, Mask, Pool, Problem, Queries, Selection, SinkBias, limits};
+pub use tensors::{DType, Layout, Memory, Operand, RawTensors, Scalar, Tensors};
+pub use two_products::{TwoProducts, WeightsPath};

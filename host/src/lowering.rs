@@ -1,0 +1,98 @@
+//! The seam between the operations and their kernels.
+//!
+//! An [`Operation`] is checked and then lowered. Both steps are pure, which is why the support query needs no GPU.
+//! A [`Plan`](crate::Plan) loads the kernels that the [`Lowering`] names, and hands it checked tensors to launch with.
+
+use crate::driver::{Kernel, Queue};
+use crate::tensors::Operands;
+use crate::{Arch, Error, Layout, Result};
+
+/// What a lowering may know of the device.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Target {
+    /// The architecture whose bundle the kernels come from.
+    pub arch: Arch,
+    pub sm_count: u32,
+}
+
+impl Target {
+    pub fn unsupported(self, reason: impl Into<String>) -> Error {
+        Error::Unsupported { arch: self.arch, reason: reason.into() }
+    }
+}
+
+/// Something that can be planned.
+pub(crate) trait Operation {
+    /// Checks the rules that hold on every architecture, and lists the tensors other than the workspace.
+    fn checked_layouts(&self) -> Result<Vec<Layout>>;
+
+    fn forced_arch(&self) -> Option<Arch>;
+
+    /// Whether there is nothing to write. Such an operation is never lowered.
+    fn is_empty(&self) -> bool;
+
+    /// Chooses kernels for an operation that is valid and not empty.
+    fn lower(&self, target: Target) -> Result<Box<dyn Lowering>>;
+}
+
+/// An operation with its kernels and grids chosen.
+pub(crate) trait Lowering: Send + Sync {
+    /// The kernels to load from the target's bundle.
+    fn kernel_names(&self) -> Vec<String>;
+
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    /// Enqueues the work, without allocating or waiting. `kernels` follows [`Self::kernel_names`].
+    ///
+    /// # Safety
+    ///
+    /// Each of `tensors` must be memory of the queue's device for the whole of its layout, until the work is done.
+    unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()>;
+}
+
+/// The public methods that every [`Operation`] has, inherent so that callers import no trait.
+macro_rules! operation_methods {
+    () => {
+        /// Checks the operation, chooses its kernels and loads them on `device`.
+        ///
+        /// A device keeps the kernels that it has loaded, so planning again for new sizes is cheap.
+        pub fn plan(&self, device: &$crate::Device) -> $crate::Result<$crate::Plan> {
+            $crate::Plan::new(self, device)
+        }
+
+        /// Says whether a GPU of `arch` can run this, and if not, why. It needs no GPU.
+        pub fn support(&self, arch: $crate::Arch) -> $crate::Result<()> {
+            $crate::plan::support(self, arch)
+        }
+
+        /// Checks the operation, and lists the tensors that it takes beside the workspace.
+        pub fn layouts(&self) -> $crate::Result<Vec<$crate::Layout>> {
+            $crate::lowering::Operation::checked_layouts(self)
+        }
+    };
+}
+
+/// A builder method for each field. That of an `Option` takes the bare value too.
+macro_rules! setters {
+    () => {};
+    ($(#[$doc:meta])* $field:ident: Option<$inner:ty>, $($rest:tt)*) => {
+        $(#[$doc])*
+        #[must_use]
+        pub fn $field(self, $field: impl Into<Option<$inner>>) -> Self {
+            Self { $field: $field.into(), ..self }
+        }
+        setters! { $($rest)* }
+    };
+    ($(#[$doc:meta])* $field:ident: $type:ty, $($rest:tt)*) => {
+        $(#[$doc])*
+        #[must_use]
+        pub fn $field(self, $field: $type) -> Self {
+            Self { $field, ..self }
+        }
+        setters! { $($rest)* }
+    };
+}
+
+pub(crate) use {operation_methods, setters};

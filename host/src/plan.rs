@@ -1,0 +1,128 @@
+//! An operation that is ready to run.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use crate::driver::{Kernel, Queue};
+use crate::lowering::{Lowering, Operation, Target};
+use crate::tensors::Operands;
+use crate::{Arch, AsStream, DType, Device, Error, Layout, Operand, RawTensors, Result, Tensors, bundle};
+
+/// An operation with its kernels loaded on a device.
+///
+/// A plan holds no state between runs. Threads and streams may share it, each with a workspace of its own.
+pub struct Plan {
+    device: Device,
+    arch: Arch,
+    layouts: Vec<Layout>,
+    /// Absent where there is nothing to write.
+    lowering: Option<Box<dyn Lowering>>,
+    kernels: Vec<Kernel>,
+}
+
+impl Plan {
+    pub(crate) fn new(operation: &impl Operation, device: &Device) -> Result<Self> {
+        let mut layouts = operation.checked_layouts()?;
+        let target = target(operation, device.arch(), device.sm_count())?;
+        let lowering = (!operation.is_empty()).then(|| operation.lower(target)).transpose()?;
+        let names = lowering.iter().flat_map(|lowering| lowering.kernel_names());
+        let kernels = names.map(|name| device.kernel(target.arch, &name)).collect::<Result<_>>()?;
+        let workspace_bytes = lowering.as_ref().map_or(0, |lowering| lowering.workspace_bytes());
+        layouts.push(Layout::packed(Operand::Workspace, DType::U8, &[workspace_bytes]).aligned().written());
+        Ok(Self { device: device.clone(), arch: target.arch, layouts, lowering, kernels })
+    }
+
+    /// The device that the plan runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The architecture whose kernels run.
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    /// The names of the kernels that a run launches, as profilers show them.
+    pub fn kernel_names(&self) -> impl Iterator<Item = &str> {
+        self.kernels.iter().map(|kernel| kernel.name)
+    }
+
+    /// The size of the `workspace` that a run needs. It may hold anything, and may be left out if this is 0.
+    pub fn workspace_bytes(&self) -> usize {
+        self.lowering.as_ref().map_or(0, |lowering| lowering.workspace_bytes())
+    }
+
+    /// The tensors that a run takes, the workspace included.
+    pub fn layouts(&self) -> &[Layout] {
+        &self.layouts
+    }
+
+    /// Checks `tensors` and enqueues the operation on `stream`.
+    ///
+    /// It neither allocates nor waits, may be captured in a CUDA graph, and works whichever context is current.
+    /// The checks cover each buffer's device, type, size and alignment, and that nothing written overlaps anything else.
+    pub fn run(&self, stream: &impl AsStream, mut tensors: Tensors<'_>) -> Result<()> {
+        let stream = stream.parts();
+        let _context = self.device.enter()?;
+        if !self.device.driver().owns_stream(stream.owner, stream.handle)? {
+            return Err(Error::WrongStream);
+        }
+        let (operands, _loans) = tensors.check(&self.layouts, |memory| memory.lend(&self.device, stream))?;
+        // SAFETY: the stream is the device's, and each tensor lies within a buffer of the device. Every kind of buffer
+        // waits for the work that uses it before it is freed.
+        unsafe { self.launch(stream.handle, &operands) }
+    }
+
+    /// Like [`run`](Self::run), for memory and streams that other code owns. `stream` is a `CUstream`.
+    ///
+    /// Presence, strides and alignment are checked; sizes, devices and overlap between tensors cannot be.
+    ///
+    /// # Safety
+    ///
+    /// - `stream` is null or a live stream of the device's context.
+    /// - Each tensor is memory of that context over the whole of its [`Layout`], until the work is done.
+    /// - No element that is written is read or written through another tensor, or by other work meanwhile.
+    pub unsafe fn run_raw(&self, stream: *mut c_void, tensors: &RawTensors) -> Result<()> {
+        let operands = tensors.check(&self.layouts)?;
+        let _context = self.device.enter()?;
+        // SAFETY: the caller's promises are the ones needed.
+        unsafe { self.launch(stream as usize, &operands) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::run_raw`], and the device's context is current.
+    unsafe fn launch(&self, stream: usize, operands: &Operands) -> Result<()> {
+        let Some(lowering) = &self.lowering else { return Ok(()) };
+        // SAFETY: passed on to the caller.
+        unsafe { lowering.launch(&Queue::new(self.device.driver(), stream), &self.kernels, operands) }
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan")
+            .field("device", &self.device)
+            .field("kernels", &self.kernel_names().collect::<Vec<_>>())
+            .field("workspace_bytes", &self.workspace_bytes())
+            .finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn support(operation: &impl Operation, arch: Arch) -> Result<()> {
+    /// The number of SMs shapes a grid, and never decides whether there is a kernel.
+    const ANY_SM_COUNT: u32 = 132;
+    operation.checked_layouts()?;
+    let target = target(operation, arch, ANY_SM_COUNT)?;
+    if operation.is_empty() {
+        return Ok(());
+    }
+    operation.lower(target)?.kernel_names().iter().try_for_each(|name| bundle::find(target.arch, name).map(drop))
+}
+
+fn target(operation: &impl Operation, native: Arch, sm_count: u32) -> Result<Target> {
+    match operation.forced_arch().unwrap_or(native) {
+        arch if arch == native || arch == Arch::Sm80 => Ok(Target { arch, sm_count }),
+        arch => Err(Error::UnsupportedDevice(format!("{arch} kernels do not run on an {native} device"))),
+    }
+}

@@ -1,0 +1,99 @@
+//! The tensors that a valid problem takes.
+
+use super::{Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
+use crate::DType::{F32, I32};
+use crate::Layout;
+use crate::Operand::{self, *};
+
+pub(super) fn of(problem: &Problem) -> Vec<Layout> {
+    let mut layouts = Vec::with_capacity(12);
+    queries_and_results(problem, &mut layouts);
+    keys_and_values(problem, &mut layouts);
+    options(problem, &mut layouts);
+    layouts
+}
+
+/// The shape of a tensor that has `inner` for each query.
+fn per_token(problem: &Problem, inner: &[usize]) -> Vec<usize> {
+    match problem.queries {
+        Queries::Dense { batch, len } => [&[batch, len], inner].concat(),
+        Queries::Ragged { total, .. } => [&[total], inner].concat(),
+    }
+}
+
+fn queries_and_results(problem: &Problem, layouts: &mut Vec<Layout>) {
+    let &Problem { dtype, heads, head_dim, v_dim, unnormalised, .. } = problem;
+    let statistic = |operand| Layout::packed(operand, F32, &per_token(problem, &[heads])).written();
+    let out_dtype = if unnormalised { F32 } else { dtype };
+    layouts.push(Layout::vectors(Q, dtype, &per_token(problem, &[heads, head_dim])));
+    layouts.push(Layout::vectors(Out, out_dtype, &per_token(problem, &[heads, v_dim])).written());
+    layouts.push(statistic(Lse).optional());
+    layouts.extend((unnormalised || problem.row_max).then(|| statistic(RowMax)));
+    layouts.extend(unnormalised.then(|| statistic(RowSum)));
+    if let Queries::Ragged { batch, .. } = problem.queries {
+        layouts.push(Layout::packed(CuSeqlensQ, I32, &[batch + 1]));
+    }
+}
+
+fn keys_and_values(problem: &Problem, layouts: &mut Vec<Layout>) {
+    let &Problem { dtype, format, kv_heads, head_dim, v_dim, .. } = problem;
+    let batch = problem.queries.batch();
+    let kv_lens = Layout::packed(KvLens, I32, &[batch]);
+    let rows = match problem.keys {
+        Keys::Dense { len } => {
+            layouts.extend(problem.kv_lens.then_some(kv_lens));
+            vec![batch, len]
+        }
+        Keys::Ragged { total, .. } => {
+            layouts.push(Layout::packed(CuSeqlensK, I32, &[batch + 1]));
+            vec![total]
+        }
+        Keys::Paged { pages, page_size, max_pages } => {
+            layouts.extend([kv_lens, Layout::rows(PageTable, I32, &[batch, max_pages])]);
+            vec![pages, page_size]
+        }
+        Keys::Gathered { pool, extra } => {
+            layouts.extend(matches!(pool.selection, Selection::Window { .. }).then_some(kv_lens));
+            gathered(problem, pool, [K, Indices, TopkLens, PageTable], layouts);
+            if let Some(extra) = extra {
+                gathered(problem, extra, [ExtraK, ExtraIndices, ExtraTopkLens, ExtraPageTable], layouts);
+            }
+            return;
+        }
+    };
+    let mut cache = |operand, scale, shape: &[usize]| {
+        layouts.push(Layout::cache(operand, format, dtype, shape));
+        layouts.extend((format == Format::Fp8).then(|| Layout::packed(scale, F32, &[kv_heads])));
+    };
+    cache(K, KScale, &[&rows[..], &[kv_heads, head_dim]].concat());
+    if problem.transposed_v {
+        cache(V, VScale, &[batch, kv_heads, v_dim, rows[1]]);
+    } else if !problem.k_as_v {
+        cache(V, VScale, &[&rows[..], &[kv_heads, v_dim]].concat());
+    }
+}
+
+fn gathered(problem: &Problem, pool: Pool, [rows, indices, counts, table]: [Operand; 4], layouts: &mut Vec<Layout>) {
+    layouts.push(Layout::cache(rows, pool.format, problem.dtype, &[pool.pages, pool.page_size, 1, problem.head_dim]));
+    match pool.selection {
+        Selection::Listed { topk, lens } => {
+            layouts.push(Layout::rows(indices, I32, &per_token(problem, &[topk])));
+            layouts.extend(lens.then(|| Layout::packed(counts, I32, &per_token(problem, &[]))));
+        }
+        Selection::Window { max_pages, .. } | Selection::Compressed { max_pages, .. } => {
+            layouts.push(Layout::rows(table, I32, &[problem.queries.batch(), max_pages]));
+        }
+    }
+}
+
+fn options(problem: &Problem, layouts: &mut Vec<Layout>) {
+    layouts.extend(problem.sink.then(|| Layout::packed(Sink, F32, &[problem.heads])));
+    if let Some(bias) = problem.sink_bias {
+        let len = if bias == SinkBias::PerHead { problem.heads } else { 1 };
+        layouts.push(Layout::packed(Operand::SinkBias, F32, &[len]));
+    }
+    if let Some(rows) = problem.inverse_rope {
+        layouts.push(Layout::packed(Positions, I32, &per_token(problem, &[])));
+        layouts.push(Layout::packed(RopeTable, F32, &[rows, 64]).aligned());
+    }
+}

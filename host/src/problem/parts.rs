@@ -1,0 +1,202 @@
+//! The vocabulary of a [`Problem`](super::Problem): where queries and keys come from, and which keys are visible.
+
+/// How the queries are laid out. Below, `[tokens]` stands for `[batch, len]` or `[total]`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Queries {
+    /// `q` is `[batch, len, heads, head_dim]`.
+    Dense {
+        /// Sequences.
+        batch: usize,
+        /// Queries in each.
+        len: usize,
+    },
+    /// `q` is `[total, heads, head_dim]`, and `cu_seqlens_q` (`[batch + 1]`) says where each sequence starts.
+    /// Results are not written for rows outside every sequence.
+    Ragged {
+        /// Sequences.
+        batch: usize,
+        /// Rows of `q`.
+        total: usize,
+        /// No sequence is longer. A tight bound chooses a better kernel; `total` is always right.
+        max_len: usize,
+    },
+}
+
+impl Queries {
+    /// The number of sequences.
+    pub fn batch(self) -> usize {
+        let (Self::Dense { batch, .. } | Self::Ragged { batch, .. }) = self;
+        batch
+    }
+
+    /// The number of queries in all sequences together.
+    pub fn tokens(self) -> usize {
+        match self {
+            Self::Dense { batch, len } => batch.saturating_mul(len),
+            Self::Ragged { total, .. } => total,
+        }
+    }
+
+    /// The most queries that one sequence can have.
+    pub fn max_len(self) -> usize {
+        match self {
+            Self::Dense { len, .. } => len,
+            Self::Ragged { total, max_len, .. } => max_len.min(total),
+        }
+    }
+}
+
+/// Where the keys and values come from. Lengths are read on the device, and clamped to the sizes given here.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Keys {
+    /// `k` and `v` are `[batch, len, kv_heads, dim]`. See also [`Problem::kv_lens`](super::Problem::kv_lens()).
+    Dense {
+        /// Keys in each sequence.
+        len: usize,
+    },
+    /// `k` and `v` are `[total, kv_heads, dim]`, and `cu_seqlens_k` (`[batch + 1]`) says where each sequence starts.
+    Ragged {
+        /// Rows of `k`.
+        total: usize,
+        /// No sequence is longer.
+        max_len: usize,
+    },
+    /// `k` and `v` are `[pages, page_size, kv_heads, dim]`, with `page_table` (`[batch, max_pages]`) and `kv_lens`.
+    Paged {
+        /// Pages in the cache.
+        pages: usize,
+        /// Keys in a page.
+        page_size: usize,
+        /// Columns of the page table.
+        max_pages: usize,
+    },
+    /// Each query has its own rows of one or two pools, under one softmax. A row is both K and V, for every head.
+    ///
+    /// Either both pools are [`Selection::Listed`], or `pool` is a [`Selection::Window`] and `extra` is
+    /// [`Selection::Compressed`].
+    Gathered {
+        /// The pool `k`.
+        pool: Pool,
+        /// The pool `extra_k`.
+        extra: Option<Pool>,
+    },
+}
+
+/// A pool of gathered keys: `[pages, page_size, 1, row]`, in which slot `page * page_size + r` is row `r` of `page`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pool {
+    /// [`Format::Plain`], [`Format::Fp8V4`] or [`Format::Fp8V32`].
+    pub format: Format,
+    /// Pages in the pool.
+    pub pages: usize,
+    /// Rows in a page.
+    pub page_size: usize,
+    /// Which rows a query sees.
+    pub selection: Selection,
+}
+
+impl Pool {
+    /// A pool of `pages` pages with `page_size` rows each.
+    pub fn new(format: Format, pages: usize, page_size: usize, selection: Selection) -> Self {
+        Self { format, pages, page_size, selection }
+    }
+}
+
+/// Which rows of a [`Pool`] a query sees. The second pool's tensors have `extra_` before their names.
+///
+/// The forms with no lists take positions from `kv_lens` (`[batch]`), the tokens of each sequence so far, its queries
+/// included: query `i` of `n` stands at `p = kv_len - n + i`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Selection {
+    /// The slots in `indices` (`[tokens, topk]`). One outside the pool is skipped; a repeated one counts twice.
+    Listed {
+        /// Indices a query.
+        topk: usize,
+        /// Whether `topk_lens` (`[tokens]`) says how many leading indices count.
+        lens: bool,
+    },
+    /// The tokens `p - len < t <= p`, found through `page_table` (`[batch, max_pages]`).
+    Window {
+        /// Tokens in the window, the query's own included.
+        len: usize,
+        /// Columns of the page table.
+        max_pages: usize,
+    },
+    /// The completed entries `j < (p + 1) / ratio`, found through `extra_page_table` (`[batch, max_pages]`).
+    Compressed {
+        /// Tokens an entry.
+        ratio: usize,
+        /// Columns of the page table.
+        max_pages: usize,
+    },
+}
+
+/// How a cache stores its rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Format {
+    /// In the queries' own 16-bit type.
+    #[default]
+    Plain,
+    /// One e4m3 byte a channel, to be multiplied by `k_scale` or `v_scale` (f32, `[kv_heads]`).
+    Fp8,
+    /// DeepSeek-V4's 584 bytes for 512 channels. A page holds `page_size` records of 448 e4m3 and 64 bf16 channels,
+    /// then `page_size` records of 8 bytes: a biased power of two for each 64 e4m3 channels, and one of padding.
+    Fp8V4,
+    /// DeepSeek-V3.2's 656 bytes for 576 channels: 512 in e4m3, an f32 scale for each 128 of them, 64 in bf16.
+    Fp8V32,
+}
+
+impl Format {
+    /// The channels and the bytes of a row, for the formats that fix them.
+    pub(crate) fn record(self) -> Option<(usize, usize)> {
+        match self {
+            Self::Plain | Self::Fp8 => None,
+            Self::Fp8V4 => Some((512, 584)),
+            Self::Fp8V32 => Some((576, 656)),
+        }
+    }
+}
+
+/// Which keys a query sees. Query `i` of `Tq` stands at `p = i + Tk - Tq`: the last query faces the last key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Mask {
+    /// Every key.
+    #[default]
+    None,
+    /// Keys `j <= p`.
+    Causal,
+    /// This many keys, the query's own included: `p - n < j <= p`.
+    Window(usize),
+    /// Keys `p - left <= j <= p + right`.
+    Band {
+        /// Keys before the query's own.
+        left: usize,
+        /// Keys after it.
+        right: usize,
+    },
+    /// The first `n_comp` keys, and of the rest (the window segment, `s = j - n_comp`) those that both limits allow.
+    Segmented {
+        /// Compressed entries, which every query sees.
+        n_comp: usize,
+        /// Only `s < swa_len`: a count of valid rows, which does not slide.
+        swa_len: Option<usize>,
+        /// Only `s <= i`: aligned top-left, unlike [`Mask::Causal`].
+        causal: bool,
+    },
+}
+
+/// The shape of `sink_bias`, which is added to the score of every key in the window segment of [`Mask::Segmented`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SinkBias {
+    /// `[heads]`.
+    PerHead,
+    /// `[1]`, for all heads.
+    Shared,
+}

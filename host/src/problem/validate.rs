@@ -1,0 +1,150 @@
+//! The rules that a problem must keep on every architecture.
+
+use super::limits::{self, GATHERED_KEYS, HEADS, INDEX, KEYS, ROWS};
+use super::{Format, Keys, Mask, Pool, Problem, Queries, Selection};
+use crate::error::require;
+use crate::{DType, Result};
+
+pub(super) fn problem(problem: &Problem) -> Result<()> {
+    check_dtype(problem.dtype)?;
+    check_heads(problem.heads)?;
+    require(
+        problem.kv_heads > 0 && problem.heads.is_multiple_of(problem.kv_heads),
+        format_args!("{} query heads are no multiple of {} KV heads", problem.heads, problem.kv_heads),
+    )?;
+    check_head_dims(problem.head_dim, problem.v_dim)?;
+    queries(problem.queries, problem.heads)?;
+    keys(problem)?;
+    storage(problem)?;
+    scores(problem)?;
+    output(problem)
+}
+
+pub(crate) fn check_dtype(dtype: DType) -> Result<()> {
+    require(
+        matches!(dtype, DType::Bf16 | DType::F16),
+        format_args!("the element type must be bf16 or f16, not {dtype}"),
+    )
+}
+
+pub(crate) fn check_heads(heads: usize) -> Result<()> {
+    require(heads > 0, "there must be at least one head")?;
+    limits::check("heads", heads, HEADS)
+}
+
+pub(crate) fn check_head_dims(head_dim: usize, v_dim: usize) -> Result<()> {
+    require(
+        matches!(head_dim, 8..=256 | 512 | 576) && head_dim.is_multiple_of(8),
+        format_args!("the head dimension must be a multiple of 8 up to 256, 512 or 576, not {head_dim}"),
+    )?;
+    require(
+        matches!((head_dim, v_dim), (192, 128) | (576, 512)) || (v_dim == head_dim && head_dim != 576),
+        format_args!("V must be as wide as K, or 128 for 192, or 512 for 576, not {v_dim} for {head_dim}"),
+    )
+}
+
+pub(crate) fn check_format(format: Format, dtype: DType, head_dim: usize) -> Result<()> {
+    if let Some((channels, bytes)) = format.record() {
+        require(head_dim == channels, format_args!("rows of {bytes} bytes hold {channels} channels, not {head_dim}"))?;
+        require(dtype == DType::Bf16, format_args!("rows of {bytes} bytes go with bf16, not {dtype}"))?;
+    }
+    require(
+        format != Format::Fp8 || head_dim.is_multiple_of(16),
+        format_args!("an FP8 cache needs a head dimension that is a multiple of 16, not {head_dim}"),
+    )
+}
+
+fn queries(queries: Queries, heads: usize) -> Result<()> {
+    limits::check("sequences", queries.batch(), INDEX)?;
+    limits::check("queries in a sequence", queries.max_len(), ROWS)?;
+    limits::check_product("query rows (tokens times heads)", queries.tokens(), heads, ROWS)
+}
+
+fn keys(problem: &Problem) -> Result<()> {
+    match problem.keys {
+        Keys::Dense { len } => limits::check("keys in a sequence", len, KEYS),
+        Keys::Ragged { total, max_len } => {
+            require(!problem.kv_lens, "ragged keys take their lengths from cu_seqlens_k, not kv_lens")?;
+            limits::check("keys in a ragged batch", total, INDEX)?;
+            limits::check("keys in a sequence", max_len.min(total), KEYS)
+        }
+        Keys::Paged { pages, page_size, max_pages } => {
+            limits::check("pages", pages, INDEX)?;
+            page_table(page_size, max_pages)
+        }
+        Keys::Gathered { pool, extra } => gathered(problem, pool, extra),
+    }
+}
+
+fn page_table(page_size: usize, max_pages: usize) -> Result<()> {
+    require(page_size > 0, "a page must hold at least one key")?;
+    limits::check("keys in a page", page_size, KEYS)?;
+    limits::check_product("keys in a sequence (page table columns times page size)", max_pages, page_size, KEYS)
+}
+
+fn gathered(problem: &Problem, pool: Pool, extra: Option<Pool>) -> Result<()> {
+    require(problem.kv_heads == 1 && problem.k_as_v, "gathered keys have one head, and serve as V")?;
+    require(problem.mask == Mask::None, "gathered keys take no mask")?;
+    require(problem.format == Format::Plain, "gathered keys take their format from each pool")?;
+    for pool in [Some(pool), extra].into_iter().flatten() {
+        require(pool.format != Format::Fp8, "a gathered pool is 16-bit, or has rows of 584 or 656 bytes")?;
+        check_format(pool.format, problem.dtype, problem.head_dim)?;
+        require(pool.page_size > 0, "a page must hold at least one key")?;
+        limits::check_product("slots in a pool", pool.pages.max(1), pool.page_size, INDEX)?;
+        if let Selection::Window { len: count, max_pages } | Selection::Compressed { ratio: count, max_pages } =
+            pool.selection
+        {
+            require(count > 0, "a window and a compression ratio must be at least 1")?;
+            limits::check("tokens in a window or a compressed entry", count, KEYS)?;
+            page_table(pool.page_size, max_pages)?;
+        }
+    }
+    let listed = |count| {
+        require(!problem.kv_lens, "listed keys take their lengths from topk_lens, not kv_lens")?;
+        limits::check("gathered keys a query", count, GATHERED_KEYS)
+    };
+    match (pool.selection, extra.map(|extra| extra.selection)) {
+        (Selection::Listed { topk, .. }, None) => listed(topk),
+        (Selection::Listed { topk, .. }, Some(Selection::Listed { topk: more, .. })) => {
+            listed(topk.saturating_add(more))
+        }
+        (Selection::Window { .. }, None | Some(Selection::Compressed { .. })) => Ok(()),
+        _ => require(false, "either both pools are listed, or the first is a window and the second compressed"),
+    }
+}
+
+fn storage(problem: &Problem) -> Result<()> {
+    require(problem.format.record().is_none(), "rows of 584 or 656 bytes are for gathered keys")?;
+    check_format(problem.format, problem.dtype, problem.head_dim)?;
+    require(
+        !problem.transposed_v || (matches!(problem.keys, Keys::Dense { .. }) && !problem.k_as_v),
+        "only a dense V of its own can be transposed",
+    )
+}
+
+fn scores(problem: &Problem) -> Result<()> {
+    require(problem.scale.is_finite(), format_args!("the scale must be finite, not {}", problem.scale))?;
+    if let Some(softcap) = problem.softcap {
+        require(
+            softcap.is_normal() && softcap > 0.0,
+            format_args!("the softcap must be positive and finite, not {softcap}"),
+        )?;
+    }
+    require(problem.mask != Mask::Window(0), "a window must hold at least one key")?;
+    require(
+        problem.sink_bias.is_none() || matches!(problem.mask, Mask::Segmented { .. }),
+        "sink_bias needs the segmented mask",
+    )
+}
+
+fn output(problem: &Problem) -> Result<()> {
+    require(!(problem.unnormalised && problem.sink), "an unnormalised output has no denominator for a sink to join")?;
+    if let Some(rows) = problem.inverse_rope {
+        require(matches!(problem.keys, Keys::Gathered { .. }), "inverse RoPE is for gathered keys")?;
+        require(problem.v_dim >= 64, "inverse RoPE needs at least 64 channels")?;
+        require(rows > 0, "rope_table must have at least one row")?;
+        limits::check("rows of rope_table", rows, INDEX)?;
+    }
+    require(problem.splits != Some(0), "there must be at least one split")?;
+    limits::check("splits", problem.splits.unwrap_or(1), KEYS)
+}

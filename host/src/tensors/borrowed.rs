@@ -1,0 +1,154 @@
+//! Tensors given as borrowed buffers.
+
+use super::{Loan, Memory, Operands, RawTensors};
+use crate::device::StreamParts;
+use crate::{Device, Layout, Operand, Result, TensorFault};
+
+/// The tensors of [`Plan::run`](crate::Plan::run). What is written is borrowed mutably.
+///
+/// The common tensors have methods of their own; [`input`](Self::input) and [`output`](Self::output) take any.
+/// Each starts at the start of its buffer and is packed, unless [`offset`](Self::offset) and
+/// [`strides`](Self::strides) say otherwise.
+#[derive(Default)]
+#[must_use]
+pub struct Tensors<'a> {
+    buffers: [Option<Borrow<'a>>; Operand::COUNT],
+    offsets: [usize; Operand::COUNT],
+    raw: RawTensors,
+}
+
+pub(crate) enum Borrow<'a> {
+    Shared(&'a dyn Memory),
+    Exclusive(&'a mut dyn Memory),
+}
+
+impl Borrow<'_> {
+    pub fn lend<'b>(&'b mut self, device: &Device, stream: StreamParts<'b>) -> Option<Loan<'b>> {
+        match self {
+            Self::Shared(memory) => memory.lend(device, stream),
+            Self::Exclusive(memory) => memory.lend_mut(device, stream),
+        }
+    }
+
+    pub fn lend_to_host(&self) -> Option<Loan<'_>> {
+        match self {
+            Self::Shared(memory) => memory.lend_to_host(),
+            Self::Exclusive(memory) => memory.lend_to_host(),
+        }
+    }
+}
+
+/// To be kept until the work is enqueued.
+pub(crate) type Loans<'a> = [Option<Loan<'a>>; Operand::COUNT];
+
+macro_rules! named {
+    ($method:ident $borrow:ty: $($name:ident $operand:ident),*) => {$(
+        #[doc = concat!("Gives [`Operand::", stringify!($operand), "`].")]
+        #[inline]
+        pub fn $name(self, $name: $borrow) -> Self {
+            self.$method(Operand::$operand, $name)
+        }
+    )*};
+}
+
+impl<'a> Tensors<'a> {
+    /// No tensors yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives a tensor that is read.
+    #[inline]
+    pub fn input(mut self, operand: Operand, buffer: &'a dyn Memory) -> Self {
+        self.buffers[operand as usize] = Some(Borrow::Shared(buffer));
+        self
+    }
+
+    /// Gives a tensor that is written.
+    #[inline]
+    pub fn output(mut self, operand: Operand, buffer: &'a mut dyn Memory) -> Self {
+        self.buffers[operand as usize] = Some(Borrow::Exclusive(buffer));
+        self
+    }
+
+    /// Gives a tensor's strides: in elements, one for each dimension of its [`Layout`], outermost first.
+    #[inline]
+    pub fn strides(mut self, operand: Operand, strides: &[usize]) -> Self {
+        self.raw.strides(operand, strides);
+        self
+    }
+
+    /// Starts a tensor this many of its elements into its buffer.
+    #[inline]
+    pub fn offset(mut self, operand: Operand, elements: usize) -> Self {
+        self.offsets[operand as usize] = elements;
+        self
+    }
+
+    named!(input &'a dyn Memory: q Q, k K, v V, sink Sink, kv_lens KvLens, page_table PageTable, indices Indices);
+    named!(input &'a dyn Memory: cu_seqlens_q CuSeqlensQ, cu_seqlens_k CuSeqlensK);
+    named!(output &'a mut dyn Memory: out Out, lse Lse, workspace Workspace);
+
+    /// Borrows each buffer through `lend`, and checks that its tensor fits its layout and lies within it.
+    pub(crate) fn check<'b>(
+        &'b mut self,
+        layouts: &[Layout],
+        lend: impl Fn(&'b mut Borrow<'a>) -> Option<Loan<'b>>,
+    ) -> Result<(Operands, Loans<'b>)> {
+        let mut loans = Loans::default();
+        for (slot, buffer) in self.buffers.iter_mut().enumerate() {
+            let (operand, Some(buffer)) = (Operand::ALL[slot], buffer) else { continue };
+            let layout = layouts.iter().find(|layout| layout.operand() == operand);
+            let layout = layout.ok_or_else(|| TensorFault::Unexpected.of(operand))?;
+            let loan = lend(buffer).ok_or_else(|| TensorFault::WrongDevice.of(operand))?;
+            self.raw.addresses[slot] =
+                Some(start(layout, &loan, self.offsets[slot]).map_err(|fault| fault.of(operand))?);
+            loans[slot] = Some(loan);
+        }
+        let operands = self.raw.check(layouts)?;
+        for layout in layouts {
+            let operand = layout.operand();
+            if let Some(loan) = &loans[operand as usize] {
+                check_extent(layout, loan, layouts, &operands).map_err(|fault| fault.of(operand))?;
+            }
+        }
+        Ok((operands, loans))
+    }
+}
+
+/// The address of a tensor in a buffer that may hold it.
+fn start(layout: &Layout, loan: &Loan, offset: usize) -> Result<u64, TensorFault> {
+    if layout.is_written() && !loan.writable {
+        return Err(TensorFault::ReadOnly);
+    }
+    // The workspace has no type of its own.
+    if layout.operand() != Operand::Workspace && !loan.holds.dtypes.contains(&layout.dtype()) {
+        return Err(TensorFault::WrongType { expected: layout.dtype(), found: loan.holds.name });
+    }
+    if loan.bytes == 0 && layout.elements() > 0 {
+        let needed = (layout.elements() as u64).saturating_mul(layout.dtype().size() as u64);
+        return Err(TensorFault::TooSmall { needed, found: 0 });
+    }
+    let bytes = (offset as u64).checked_mul(layout.dtype().size() as u64);
+    bytes.and_then(|bytes| loan.address.checked_add(bytes)).ok_or(TensorFault::Unaddressable)
+}
+
+fn check_extent(layout: &Layout, loan: &Loan, layouts: &[Layout], operands: &Operands) -> Result<(), TensorFault> {
+    let tensor = operands[layout.operand()];
+    if tensor.span == 0 {
+        return Ok(());
+    }
+    let end = tensor.address + tensor.span;
+    if end - loan.address > loan.bytes {
+        return Err(TensorFault::TooSmall { needed: end - loan.address, found: loan.bytes });
+    }
+    if !layout.is_written() {
+        return Ok(());
+    }
+    // Borrows rule this out, but for cust's slices, which can be copied.
+    let overlaps = |&other: &Operand| {
+        let (address, span) = (operands[other].address, operands[other].span);
+        other != layout.operand() && address < end && tensor.address < address + span
+    };
+    layouts.iter().map(Layout::operand).find(overlaps).map_or(Ok(()), |other| Err(TensorFault::Overlap(other)))
+}

@@ -1,0 +1,82 @@
+//! The buffers that a safe run can borrow.
+
+use std::marker::PhantomData;
+
+use super::{Holds, Scalar, bytes_of};
+use crate::Device;
+use crate::device::StreamParts;
+
+/// A buffer that [`Tensors`](crate::Tensors) can borrow.
+///
+/// For a plan: a [`Buffer`](crate::Buffer); cudarc's `CudaSlice`, `CudaView` and `CudaViewMut`, on a cudarc stream;
+/// cust's `DeviceBuffer` and `DeviceSlice`. For the [`reference`](mod@crate::reference): a `Vec`, an array or a `&[T]`.
+pub trait Memory: Lend {}
+
+impl<T: Lend> Memory for T {}
+
+/// How a buffer gives its bytes out. Each method answers `None` if the buffer lives somewhere else.
+pub trait Lend {
+    /// Lends the buffer to be read by work on `stream`. The device's context is current.
+    fn lend<'a>(&'a self, _device: &Device, _stream: StreamParts<'a>) -> Option<Loan<'a>> {
+        None
+    }
+
+    /// Lends the buffer to be written by work on `stream`.
+    fn lend_mut<'a>(&'a mut self, device: &Device, stream: StreamParts<'a>) -> Option<Loan<'a>>;
+
+    /// Lends the buffer to be read by the host.
+    fn lend_to_host(&self) -> Option<Loan<'_>> {
+        None
+    }
+}
+
+/// A buffer's bytes, for as long as work on them is being enqueued.
+pub struct Loan<'a> {
+    pub(crate) address: u64,
+    pub(crate) bytes: u64,
+    pub(crate) holds: Holds,
+    pub(crate) writable: bool,
+    /// Tells cudarc, when dropped, that the stream has used the buffer.
+    #[cfg(feature = "cudarc")]
+    pub(crate) record: Option<cudarc::driver::SyncOnDrop<'a>>,
+    buffer: PhantomData<&'a ()>,
+}
+
+impl Loan<'_> {
+    /// A loan of `len` elements, to be read.
+    pub(crate) fn new<T: Scalar>(address: u64, len: usize) -> Self {
+        Self {
+            address,
+            bytes: (len as u64).saturating_mul(size_of::<T>() as u64),
+            holds: T::HOLDS,
+            writable: false,
+            #[cfg(feature = "cudarc")]
+            record: None,
+            buffer: PhantomData,
+        }
+    }
+
+    pub(crate) fn writable(self) -> Self {
+        Self { writable: true, ..self }
+    }
+}
+
+macro_rules! host_memory {
+    ($([$($generics:tt)*] $type:ty;)*) => {$(
+        impl<$($generics)*> Lend for $type {
+            fn lend_mut<'a>(&'a mut self, _: &Device, _: StreamParts<'a>) -> Option<Loan<'a>> {
+                None
+            }
+
+            fn lend_to_host(&self) -> Option<Loan<'_>> {
+                Some(Loan::new::<T>(bytes_of(self).as_ptr().expose_provenance() as u64, self.len()))
+            }
+        }
+    )*};
+}
+
+host_memory! {
+    [T: Scalar] Vec<T>;
+    [T: Scalar] &[T];
+    [T: Scalar, const N: usize] [T; N];
+}

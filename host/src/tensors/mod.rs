@@ -1,0 +1,62 @@
+//! The tensors of a run, and their checks.
+
+mod borrowed;
+mod dtype;
+mod layout;
+mod memory;
+mod operand;
+mod raw;
+
+use std::ops::Index;
+
+pub use borrowed::Tensors;
+pub use dtype::{DType, Scalar};
+pub(crate) use dtype::{Holds, bytes_of, bytes_of_mut};
+pub use layout::Layout;
+pub use memory::Memory;
+pub(crate) use memory::{Lend, Loan};
+pub use operand::Operand;
+pub use raw::RawTensors;
+
+const MAX_RANK: usize = 4;
+
+/// A tensor that fits its [`Layout`].
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Tensor {
+    /// Its first element; 0 if it is absent or has no elements.
+    pub address: u64,
+    /// In bytes and below 2^40, outermost first; 0 past its rank. A dimension of one element has an aligned stride
+    /// above 0, whatever the caller gave.
+    pub strides: [u64; MAX_RANK],
+    /// The bytes from its first element to the end of its last.
+    pub span: u64,
+}
+
+impl Tensor {
+    const ABSENT: Self = Self { address: 0, strides: [0; MAX_RANK], span: 0 };
+}
+
+/// The checked tensors of a run: `tensors[Operand::Q]`.
+#[derive(Debug)]
+pub(crate) struct Operands([Tensor; Operand::COUNT]);
+
+impl Index<Operand> for Operands {
+    type Output = Tensor;
+
+    fn index(&self, operand: Operand) -> &Tensor {
+        &self.0[operand as usize]
+    }
+}
+
+/// Strides as the caller gave them. `rank` may be past [`MAX_RANK`], to be refused later.
+#[derive(Debug, Clone, Copy)]
+struct Strides {
+    elements: [usize; MAX_RANK],
+    rank: usize,
+}
+
+impl Strides {
+    fn new(given: &[usize]) -> Self {
+        Self { elements: std::array::from_fn(|d| given.get(d).copied().unwrap_or(0)), rank: given.len() }
+    }
+}

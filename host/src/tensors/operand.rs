@@ -1,0 +1,102 @@
+//! The names of the tensors.
+
+use std::fmt;
+
+macro_rules! operands {
+    ($($(#[$doc:meta])* $variant:ident $name:literal,)*) => {
+        /// The part that a tensor plays in an operation.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum Operand {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Operand {
+            /// Every operand.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its name in messages, case files and Python.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+operands! {
+    /// The queries.
+    Q "q",
+    /// The keys, their cache, or the first gathered pool.
+    K "k",
+    /// The values, or their cache.
+    V "v",
+    /// The result.
+    Out "out",
+    /// The natural logarithm of each row's sum of exponentials.
+    Lse "lse",
+    /// Each row's largest score.
+    RowMax "row_max",
+    /// Each row's sum of `exp(score - row_max)`.
+    RowSum "row_sum",
+    /// A logit for each head that joins the denominator.
+    Sink "sink",
+    /// A bias on the scores of the window segment.
+    SinkBias "sink_bias",
+    /// The keys in each sequence.
+    KvLens "kv_lens",
+    /// The pages of each sequence.
+    PageTable "page_table",
+    /// Where each sequence starts in ragged queries, and where the last ends.
+    CuSeqlensQ "cu_seqlens_q",
+    /// Where each sequence starts in ragged keys, and where the last ends.
+    CuSeqlensK "cu_seqlens_k",
+    /// The factor of each head of FP8 keys.
+    KScale "k_scale",
+    /// The factor of each head of FP8 values.
+    VScale "v_scale",
+    /// The slots that each query sees.
+    Indices "indices",
+    /// How many of each query's indices count.
+    TopkLens "topk_lens",
+    /// The second gathered pool.
+    ExtraK "extra_k",
+    /// The slots of the second pool that each query sees.
+    ExtraIndices "extra_indices",
+    /// How many of each query's extra indices count.
+    ExtraTopkLens "extra_topk_lens",
+    /// The pages of each sequence in the second pool.
+    ExtraPageTable "extra_page_table",
+    /// Each query's row of the RoPE table.
+    Positions "positions",
+    /// The cosines and sines of each position.
+    RopeTable "rope_table",
+    /// The results to merge.
+    PartialOut "partial_out",
+    /// The `lse` of the results to merge.
+    PartialLse "partial_lse",
+    /// The keys to append.
+    NewK "new_k",
+    /// The values to append.
+    NewV "new_v",
+    /// Where each appended row goes.
+    Slots "slots",
+    /// Scratch memory of [`Plan::workspace_bytes`](crate::Plan::workspace_bytes).
+    Workspace "workspace",
+}
+
+impl Operand {
+    pub(crate) const COUNT: usize = Self::ALL.len();
+
+    /// The operand with this [`name`](Self::name).
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|operand| operand.name() == name)
+    }
+}
+
+impl fmt::Display for Operand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -1,0 +1,73 @@
+//! The diagnostic that leaves softmax out.
+
+use crate::lowering::{Lowering, Operation, Target, operation_methods, setters};
+use crate::{Arch, DType, Layout, Operand, Result};
+
+/// Computes `(Q K^T) K` with the loads and matrix instructions of attention, and no softmax. On a new GPU, what its
+/// wrong answer resembles names the fault.
+///
+/// `q` and `k` are bf16 and `out` is f32, each `[SIZE, SIZE]` and packed. `Q K^T` is rounded to bf16.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub struct TwoProducts {
+    /// The way from the first product to the second, if not the architecture's usual one.
+    pub weights: Option<WeightsPath>,
+    /// Whether two CTAs share the products.
+    pub cta_pair: bool,
+    /// The architecture whose kernels run, if not the device's own.
+    pub arch: Option<Arch>,
+}
+
+/// The way in which the first product reaches the second on Blackwell.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightsPath {
+    /// Through tensor memory.
+    TensorMemory,
+    /// Through shared memory.
+    SharedMemory,
+}
+
+impl TwoProducts {
+    /// The rows and columns of every matrix.
+    pub const SIZE: usize = 128;
+
+    /// One CTA, with the architecture's usual way between the products.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Chooses the way from the first product to the second. Blackwell only.
+        weights: Option<WeightsPath>,
+        /// Lets two CTAs share the products. Blackwell only.
+        cta_pair: bool,
+        /// Runs this architecture's kernels.
+        arch: Option<Arch>,
+    }
+
+    operation_methods!();
+}
+
+impl Operation for TwoProducts {
+    fn checked_layouts(&self) -> Result<Vec<Layout>> {
+        let matrix = |operand, dtype| Layout::packed(operand, dtype, &[Self::SIZE; 2]).aligned();
+        Ok(vec![
+            matrix(Operand::Q, DType::Bf16),
+            matrix(Operand::K, DType::Bf16),
+            matrix(Operand::Out, DType::F32).written(),
+        ])
+    }
+
+    fn forced_arch(&self) -> Option<Arch> {
+        self.arch
+    }
+
+    fn is_empty(&self) -> bool {
+        false
+    }
+
+    fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
+        Err(target.unsupported("there is no two-products kernel"))
+    }
+}
