@@ -38,6 +38,7 @@ mod lowering;
 mod merge;
 mod plan;
 mod problem;
+pub mod reference;
 mod tensors;
 mod two_products;
 

@@ -14,7 +14,7 @@ use crate::{Arch, DType, Layout, Operand, Result, limits};
 /// | `out` | `[tokens, heads, v_dim]` |
 /// | `lse`, optional | `[tokens, heads]`, f32 |
 ///
-/// A part whose `lse` is minus infinity saw no key, and its `out` is ignored.
+/// A part whose `lse` is infinite saw no key (FlashMLA marks such rows with plus infinity), and its `out` is ignored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Merge {

@@ -23,7 +23,7 @@ impl Arch {
     /// The family that a GPU of this compute capability runs, if any.
     pub fn of(major: u32, minor: u32) -> Option<Self> {
         match (major, minor) {
-            (..8, _) => None,
+            (..=7, _) => None,
             (9, 0) => Some(Self::Sm90),
             (10, 0 | 3) => Some(Self::Sm100),
             _ => Some(Self::Sm80),

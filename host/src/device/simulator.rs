@@ -18,9 +18,10 @@ pub struct Simulator {
 }
 
 impl Simulator {
-    /// A GPU of `arch` with 4 SMs.
+    /// A GPU of `arch` with 4 SMs, whose seed is the number in `FMHA_SIM_SEED`, or else 0.
     pub fn new(arch: Arch) -> Self {
-        Self { arch, seed: 0, sm_count: 4, rewrite: None }
+        let seed = std::env::var("FMHA_SIM_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(0);
+        Self { arch, seed, sm_count: 4, rewrite: None }
     }
 
     setters! {
@@ -39,6 +40,9 @@ impl Simulator {
 
     /// Makes the device, with memory of its own.
     pub fn open(self) -> Result<Device> {
-        Err(Error::Simulator("it is not connected to this crate".into()))
+        if !(1..=1024).contains(&self.sm_count) {
+            return Err(Error::Simulator(format!("a device has 1 to 1024 SMs, not {}", self.sm_count)));
+        }
+        Device::new(crate::driver::sim::Sim::new(self))
     }
 }

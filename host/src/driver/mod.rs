@@ -5,13 +5,15 @@
 #[cfg(any(feature = "cudarc", feature = "cust"))]
 pub(crate) mod cuda;
 mod queue;
+#[cfg(feature = "sim")]
+pub(crate) mod sim;
 
 pub(crate) use queue::{Kernel, Launch, MAX_PARAMS, Queue, Swizzle, TensorMap, TensorMapSpec};
 
 use crate::Result;
 use crate::bundle::Record;
 
-/// What tells one context from another: a `CUcontext`, or a simulator's address.
+/// What tells one context from another: a `CUcontext`, or a simulator's number, which is odd and so no address of one.
 pub(crate) type ContextId = usize;
 
 #[derive(Debug, Clone)]

@@ -30,10 +30,10 @@ impl Borrow<'_> {
         }
     }
 
-    pub fn lend_to_host(&self) -> Option<Loan<'_>> {
+    pub fn lend_to_host(&mut self) -> Option<Loan<'_>> {
         match self {
             Self::Shared(memory) => memory.lend_to_host(),
-            Self::Exclusive(memory) => memory.lend_to_host(),
+            Self::Exclusive(memory) => memory.lend_to_host_mut(),
         }
     }
 }

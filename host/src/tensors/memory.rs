@@ -2,14 +2,14 @@
 
 use std::marker::PhantomData;
 
-use super::{Holds, Scalar, bytes_of};
+use super::{Holds, Scalar};
 use crate::Device;
 use crate::device::StreamParts;
 
 /// A buffer that [`Tensors`](crate::Tensors) can borrow.
 ///
 /// For a plan: a [`Buffer`](crate::Buffer); cudarc's `CudaSlice`, `CudaView` and `CudaViewMut`, on a cudarc stream;
-/// cust's `DeviceBuffer` and `DeviceSlice`. For the [`reference`](mod@crate::reference): a `Vec`, an array or a `&[T]`.
+/// cust's `DeviceBuffer` and `DeviceSlice`. For the [`reference`](mod@crate::reference): a `Vec`, an array or a slice.
 pub trait Memory: Lend {}
 
 impl<T: Lend> Memory for T {}
@@ -27,6 +27,11 @@ pub trait Lend {
     /// Lends the buffer to be read by the host.
     fn lend_to_host(&self) -> Option<Loan<'_>> {
         None
+    }
+
+    /// Lends the buffer to be written by the host.
+    fn lend_to_host_mut(&mut self) -> Option<Loan<'_>> {
+        self.lend_to_host()
     }
 }
 
@@ -62,21 +67,26 @@ impl Loan<'_> {
 }
 
 macro_rules! host_memory {
-    ($([$($generics:tt)*] $type:ty;)*) => {$(
+    ($([$($generics:tt)*] $type:ty $(, $lend_mut:ident)?;)*) => {$(
         impl<$($generics)*> Lend for $type {
             fn lend_mut<'a>(&'a mut self, _: &Device, _: StreamParts<'a>) -> Option<Loan<'a>> {
                 None
             }
 
             fn lend_to_host(&self) -> Option<Loan<'_>> {
-                Some(Loan::new::<T>(bytes_of(self).as_ptr().expose_provenance() as u64, self.len()))
+                Some(Loan::new::<T>(self.as_ptr().expose_provenance() as u64, self.len()))
             }
+
+            $(fn $lend_mut(&mut self) -> Option<Loan<'_>> {
+                Some(Loan::new::<T>(self.as_mut_ptr().expose_provenance() as u64, self.len()).writable())
+            })?
         }
     )*};
 }
 
 host_memory! {
-    [T: Scalar] Vec<T>;
+    [T: Scalar] Vec<T>, lend_to_host_mut;
+    [T: Scalar, const N: usize] [T; N], lend_to_host_mut;
+    [T: Scalar] &mut [T], lend_to_host_mut;
     [T: Scalar] &[T];
-    [T: Scalar, const N: usize] [T; N];
 }

@@ -1,0 +1,218 @@
+//! The simulator as a driver. Work runs to its end when it is enqueued, unless its stream is being captured.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+use fmha_sim::{DataType, Fault, Gpu, Module};
+
+use super::{ContextId, Driver, Launch, Properties, Swizzle, TensorMap, TensorMapSpec};
+use crate::bundle::Record;
+use crate::{Arch, DType, Error, Result, Simulator};
+
+pub(crate) struct Sim {
+    options: Simulator,
+    properties: Properties,
+    state: Mutex<State>,
+}
+
+struct State {
+    gpu: Gpu,
+    functions: Vec<(&'static str, Arc<Module>)>,
+    /// What each stream that is being captured has recorded, and each graph, by handle.
+    recordings: HashMap<usize, Vec<Command>>,
+}
+
+#[derive(Clone)]
+enum Command {
+    Launch { function: usize, launch: fmha_sim::Launch, params: Vec<Vec<u8>> },
+    Zero { address: u64, bytes: usize },
+}
+
+/// A handle that no other context, stream or graph has. It is odd, and so never one of CUDA's.
+fn new_handle() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(3);
+    NEXT.fetch_add(2, Ordering::Relaxed)
+}
+
+fn report(fault: Fault) -> Error {
+    Error::Simulator(fault.to_string())
+}
+
+impl Sim {
+    pub fn new(options: Simulator) -> Self {
+        let (arch, major) = match options.arch {
+            Arch::Sm80 => (fmha_sim::Arch::Sm80, 8),
+            Arch::Sm90 => (fmha_sim::Arch::Sm90, 9),
+            Arch::Sm100 => (fmha_sim::Arch::Sm100, 10),
+        };
+        let mut gpu = Gpu::new(arch);
+        gpu.set_seed(options.seed);
+        let properties = Properties {
+            name: format!("sim{major}0"),
+            compute_capability: (major, 0),
+            sm_count: options.sm_count,
+            driver: "simulator",
+            context: new_handle(),
+        };
+        let state = Mutex::new(State { gpu, functions: Vec::new(), recordings: HashMap::new() });
+        Self { options, properties, state }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Parses a kernel. One that is not rewritten is parsed once for all devices, since tests open thousands.
+    fn module(&self, kernel: Record) -> Result<Arc<Module>> {
+        type Modules = HashMap<(Arch, &'static str), Arc<Module>>;
+        static PARSED: LazyLock<Mutex<Modules>> = LazyLock::new(Mutex::default);
+        let parse = |ptx: String| Module::parse(&ptx).map(Arc::new).map_err(report);
+        if let Some(rewrite) = &self.options.rewrite {
+            return parse(rewrite(kernel.name, kernel.ptx()?));
+        }
+        let mut parsed = PARSED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(module) = parsed.get(&(kernel.arch, kernel.name)) {
+            return Ok(Arc::clone(module));
+        }
+        let module = parse(kernel.ptx()?)?;
+        parsed.insert((kernel.arch, kernel.name), Arc::clone(&module));
+        Ok(module)
+    }
+}
+
+impl State {
+    fn enqueue(&mut self, stream: usize, command: Command) -> Result<()> {
+        if let Some(recording) = self.recordings.get_mut(&stream) {
+            recording.push(command);
+            return Ok(());
+        }
+        match command {
+            Command::Launch { function, launch, params } => {
+                let (name, module) = &self.functions[function];
+                self.gpu.launch(module, name, launch, &params.iter().map(Vec::as_slice).collect::<Vec<_>>())
+            }
+            Command::Zero { address, bytes } => self.gpu.fill(address, 0, bytes),
+        }
+        .map_err(report)
+    }
+
+    fn require_idle(&self, stream: usize) -> Result<()> {
+        match self.recordings.contains_key(&stream) {
+            true => Err(Error::Simulator("the stream is being captured".into())),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Driver for Sim {
+    fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    fn enter(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn leave(&self) {}
+
+    fn owns_stream(&self, owner: Option<ContextId>, _stream: usize) -> Result<bool> {
+        Ok(owner == Some(self.properties.context))
+    }
+
+    #[cfg(feature = "cust")]
+    fn owns_memory(&self, _address: u64) -> bool {
+        false
+    }
+
+    fn load(&self, kernel: Record) -> Result<usize> {
+        let module = self.module(kernel)?;
+        let mut state = self.state();
+        state.functions.push((kernel.name, module));
+        Ok(state.functions.len() - 1)
+    }
+
+    fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        let &TensorMapSpec { address, dims, strides, box_dims, .. } = spec;
+        let data_type = match spec.dtype {
+            DType::Bf16 => DataType::Bf16,
+            DType::F16 => DataType::F16,
+            DType::F32 => DataType::F32,
+            DType::I32 => DataType::U32,
+            DType::U8 => DataType::U8,
+        };
+        let swizzle = match spec.swizzle {
+            Swizzle::None => fmha_sim::Swizzle::None,
+            Swizzle::Bytes32 => fmha_sim::Swizzle::B32,
+            Swizzle::Bytes64 => fmha_sim::Swizzle::B64,
+            Swizzle::Bytes128 => fmha_sim::Swizzle::B128,
+        };
+        fmha_sim::TensorMap { data_type, address, dims, strides, box_dims, swizzle }
+            .encode()
+            .map(TensorMap)
+            .map_err(report)
+    }
+
+    unsafe fn launch(&self, stream: usize, function: usize, launch: &Launch, params: &[&[u8]]) -> Result<()> {
+        let &Launch { grid, threads, cluster, shared_bytes, programmatic } = launch;
+        if programmatic && self.options.arch == Arch::Sm80 {
+            return Err(Error::Simulator("a programmatic launch needs sm_90 or later".into()));
+        }
+        let launch = fmha_sim::Launch { grid, block: [threads, 1, 1], cluster: [cluster, 1, 1], shared_bytes };
+        let params = params.iter().map(|bytes| bytes.to_vec()).collect();
+        self.state().enqueue(stream, Command::Launch { function, launch, params })
+    }
+
+    unsafe fn zero(&self, stream: usize, address: u64, bytes: usize) -> Result<()> {
+        self.state().enqueue(stream, Command::Zero { address, bytes })
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<u64> {
+        self.state().gpu.alloc(bytes).map_err(report)
+    }
+
+    unsafe fn free(&self, address: u64) {
+        let _ = self.state().gpu.free(address);
+    }
+
+    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.state().gpu.write(address, bytes).map_err(report)
+    }
+
+    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.state().gpu.read(address, bytes).map_err(report)
+    }
+
+    fn create_stream(&self) -> Result<usize> {
+        Ok(new_handle())
+    }
+
+    unsafe fn synchronize(&self, stream: usize) -> Result<()> {
+        self.state().require_idle(stream)
+    }
+
+    unsafe fn destroy_stream(&self, _stream: usize) {}
+
+    unsafe fn begin_capture(&self, stream: usize) -> Result<()> {
+        let mut state = self.state();
+        state.require_idle(stream)?;
+        state.recordings.insert(stream, Vec::new());
+        Ok(())
+    }
+
+    unsafe fn end_capture(&self, stream: usize) -> Result<usize> {
+        let (mut state, graph) = (self.state(), new_handle());
+        let commands = state.recordings.remove(&stream).unwrap_or_default();
+        state.recordings.insert(graph, commands);
+        Ok(graph)
+    }
+
+    unsafe fn launch_graph(&self, graph: usize, stream: usize) -> Result<()> {
+        let mut state = self.state();
+        state.recordings[&graph].clone().into_iter().try_for_each(|command| state.enqueue(stream, command))
+    }
+
+    unsafe fn destroy_graph(&self, graph: usize) {
+        self.state().recordings.remove(&graph);
+    }
+}

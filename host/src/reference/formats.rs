@@ -1,0 +1,134 @@
+//! The rows of each cache format, to and from numbers. A place is `[page, row, head]`, or what stands for them.
+
+use half::{bf16, f16};
+
+use super::view::{self, View};
+use crate::{DType, Format};
+
+const E4M3_MAX: f64 = 448.0;
+const E4M3_NAN: u8 = 0x7f;
+
+/// Where the parts of a row of 584 or 656 bytes lie in its page.
+struct Record {
+    /// Channels in e4m3, from `data` on. 64 in bf16 follow them, at `rope`.
+    quantised: usize,
+    /// Channels that share a scale.
+    group: usize,
+    data: usize,
+    scales: usize,
+    rope: usize,
+}
+
+impl Record {
+    fn of(format: Format, pool: &View, row: usize) -> Option<Self> {
+        match format {
+            Format::Plain | Format::Fp8 => None,
+            Format::Fp8V4 => {
+                let (data, scales) = (576 * row, 576 * pool.layout.shape()[1] + 8 * row);
+                Some(Self { quantised: 448, group: 64, data, scales, rope: data + 448 })
+            }
+            Format::Fp8V32 => {
+                let data = 656 * row;
+                Some(Self { quantised: 512, group: 128, data, scales: data + 512, rope: data + 528 })
+            }
+        }
+    }
+}
+
+/// Reads a whole row. `scale` is that of the head, for [`Format::Fp8`].
+pub(super) fn decode(format: Format, cache: &View, place: &[usize], scale: f64, into: &mut [f64]) {
+    let Some(record) = Record::of(format, cache, place[1]) else {
+        cache.floats(place, into);
+        return multiply(into, scale);
+    };
+    let page = cache.bytes(&place[..1]);
+    let (quantised, rope) = into.split_at_mut(record.quantised);
+    view::decode(DType::U8, &page[record.data..], quantised);
+    view::decode(DType::Bf16, &page[record.rope..], rope);
+    for (group, values) in quantised.chunks_mut(record.group).enumerate() {
+        let scale = match format {
+            Format::Fp8V4 => 2_f64.powi(i32::from(page[record.scales + group]) - 127),
+            _ => f32::from_le_bytes(page[record.scales..].as_chunks().0[group]).into(),
+        };
+        multiply(values, scale);
+    }
+}
+
+/// Writes a whole row.
+pub(super) fn encode(format: Format, cache: &mut View, place: [usize; 3], scale: f64, row: &[f64]) {
+    let Some(record) = Record::of(format, cache, place[1]) else {
+        return store(cache.layout.dtype(), row, scale, cache.bytes_mut(&place));
+    };
+    let page = cache.bytes_mut(&place[..1]);
+    let (quantised, rope) = row.split_at(record.quantised);
+    store(DType::Bf16, rope, 1.0, &mut page[record.rope..]);
+    for (group, values) in quantised.chunks(record.group).enumerate() {
+        // The least power of two that brings the group, or 1e-4 if that is larger, within e4m3.
+        let largest = values.iter().fold(1e-4, |largest, value| value.abs().max(largest));
+        let exponent = (largest / E4M3_MAX).log2().ceil().min(127.0);
+        store(DType::U8, values, exponent.exp2(), &mut page[record.data + group * record.group..]);
+        match format {
+            Format::Fp8V4 => page[record.scales + group] = (exponent + 127.0) as u8,
+            _ => page[record.scales..].as_chunks_mut().0[group] = (exponent.exp2() as f32).to_le_bytes(),
+        }
+    }
+    if format == Format::Fp8V4 {
+        page[record.scales + 7] = 0;
+    }
+}
+
+fn multiply(values: &mut [f64], factor: f64) {
+    values.iter_mut().for_each(|value| *value *= factor);
+}
+
+fn store(dtype: DType, values: &[f64], scale: f64, into: &mut [u8]) {
+    for (&value, element) in values.iter().zip(into.chunks_exact_mut(dtype.size())) {
+        match dtype {
+            DType::Bf16 => element.copy_from_slice(&bf16::from_f64(value).to_le_bytes()),
+            DType::F16 => element.copy_from_slice(&f16::from_f64(value).to_le_bytes()),
+            _ => element[0] = to_e4m3((value as f32 / scale as f32).into()),
+        }
+    }
+}
+
+pub(super) fn from_e4m3(byte: u8) -> f64 {
+    let (exponent, mantissa) = (byte >> 3 & 15, u32::from(byte & 7));
+    let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
+    let magnitude = if byte & E4M3_NAN == E4M3_NAN { f64::NAN } else { f64::from(steps) / 512.0 };
+    if byte & 0x80 == 0 { magnitude } else { -magnitude }
+}
+
+/// Rounds to the nearest, ties to even, and saturates.
+fn to_e4m3(value: f64) -> u8 {
+    if value.is_nan() {
+        return E4M3_NAN;
+    }
+    let magnitude = value.abs().min(E4M3_MAX);
+    // Each binade has 8 steps, and the subnormals continue the lowest.
+    let binade = magnitude.log2().floor().max(-6.0);
+    let byte = (8.0 * (binade + 6.0) + (magnitude / (binade - 3.0).exp2()).round_ties_even()) as u8;
+    if value.is_sign_negative() { byte | 0x80 } else { byte }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn e4m3_has_its_landmarks() {
+        for (byte, value) in [(0, 0.0), (1, 0.001953125), (8, 0.015625), (0x38, 1.0), (0xb9, -1.125), (0x7e, 448.0)] {
+            assert_eq!(from_e4m3(byte), value);
+        }
+        assert!(from_e4m3(0x7f).is_nan() && from_e4m3(0xff).is_nan());
+        assert_eq!([1e9, f64::NEG_INFINITY, f64::NAN].map(to_e4m3), [0x7e, 0xfe, 0x7f]);
+    }
+
+    #[test]
+    fn e4m3_rounds_to_nearest_and_ties_to_even() {
+        for low in 0..0x7e {
+            let middle = (from_e4m3(low) + from_e4m3(low + 1)) / 2.0;
+            let around = [from_e4m3(low), middle * 0.999, middle, middle * 1.001];
+            assert_eq!(around.map(to_e4m3), [low, low, low + low % 2, low + 1]);
+        }
+    }
+}

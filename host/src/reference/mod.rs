@@ -1,0 +1,121 @@
+//! Every operation in plain f64 on the host, and the comparison that says whether a kernel agrees.
+//!
+//! It takes the same operations and [`Tensors`] as a plan, over `Vec`s, arrays or slices, and shares no masks, schedules
+//! or number formats with the kernels.
+//!
+//! ```
+//! use fmha::{DType, Keys, Operand, Problem, Queries, Tensors, bf16, reference};
+//!
+//! let problem = Problem::new(DType::Bf16, 1, 8, Queries::Dense { batch: 1, len: 1 }, Keys::Dense { len: 2 });
+//! let (q, kv) = ([bf16::ZERO; 8], [[bf16::ZERO; 8], [bf16::ONE; 8]].concat());
+//! let expected = reference::attention(&problem, Tensors::new().q(&q).k(&kv).v(&kv))?;
+//! assert!(expected.compare(Operand::Out, &[0.5_f32; 8])?.passed());
+//! assert!(!expected.compare(Operand::Out, &[0.6_f32; 8])?.passed());
+//! # Ok::<(), fmha::Error>(())
+//! ```
+
+mod attention;
+mod compare;
+mod formats;
+mod view;
+mod visible;
+
+pub use attention::attention;
+pub use compare::{Comparison, Expected};
+
+use half::bf16;
+
+use crate::Operand::{K, KScale, NewK, NewV, PartialLse, PartialOut, Q, Sink, Slots, V, VScale};
+use crate::{Append, DType, Merge, Result, Tensors, TwoProducts};
+use view::Views;
+
+/// What a [`Merge`] gives. `inputs` are its tensors that are read.
+pub fn merge(merge: &Merge, mut inputs: Tensors<'_>) -> Result<Expected> {
+    let views = Views::inputs(merge.layouts()?, &mut inputs)?;
+    let mut expected = Expected::new(merge.dtype, merge.tokens * merge.heads, merge.v_dim)?;
+    let mut part_out = vec![0.0; merge.v_dim];
+    for (row, out) in expected.out.chunks_exact_mut(merge.v_dim).enumerate() {
+        let (token, head) = (row / merge.heads, row % merge.heads);
+        let parts = (0..merge.parts).map(|part| (part, views[PartialLse].float(&[part, token, head])));
+        let (parts, lses): (Vec<_>, Vec<_>) = parts.filter(|(_, lse)| !lse.is_infinite()).unzip();
+        let sink = if merge.sink { views[Sink].float(&[head]) } else { f64::NEG_INFINITY };
+        let softmax = Softmax::over(&lses);
+        for (part, lse) in parts.into_iter().zip(lses) {
+            views[PartialOut].floats(&[part, token, head], &mut part_out);
+            add_scaled(out, softmax.weight(lse) / softmax.denominator(sink), &part_out);
+        }
+        expected.lse[row] = softmax.lse();
+    }
+    Ok(expected)
+}
+
+/// Does an [`Append`] on the host, which also makes it the encoder of every cache format.
+pub fn append(append: &Append, mut tensors: Tensors<'_>) -> Result<()> {
+    let mut views = Views::all(append.layouts()?, &mut tensors)?;
+    let values = append.has_v().then_some((NewV, V, VScale, append.v_dim));
+    for (new, cache, scale, dim) in [(NewK, K, KScale, append.head_dim)].into_iter().chain(values) {
+        let mut row = vec![0.0; dim];
+        for token in 0..append.tokens {
+            let slot = usize::try_from(views[Slots].int(&[token])).ok();
+            let Some(slot) = slot.filter(|&slot| slot < append.pages * append.page_size) else { continue };
+            for head in 0..append.kv_heads {
+                views[new].floats(&[token, head], &mut row);
+                let scale = views[scale].float_or(1.0, &[head]);
+                let place = [slot / append.page_size, slot % append.page_size, head];
+                formats::encode(append.format, &mut views[cache], place, scale, &row);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// What [`TwoProducts`] gives. `inputs` are `q` and `k`.
+pub fn two_products(mut inputs: Tensors<'_>) -> Result<Expected> {
+    const SIZE: usize = TwoProducts::SIZE;
+    let views = Views::inputs(TwoProducts::new().layouts()?, &mut inputs)?;
+    let mut expected = Expected::new(DType::Bf16, SIZE, SIZE)?;
+    let (mut query, mut key) = ([0.0; SIZE], [0.0; SIZE]);
+    for (i, out) in expected.out.chunks_exact_mut(SIZE).enumerate() {
+        views[Q].floats(&[i], &mut query);
+        for j in 0..SIZE {
+            views[K].floats(&[j], &mut key);
+            add_scaled(out, bf16::from_f64(dot(&query, &key)).into(), &key);
+        }
+    }
+    Ok(expected)
+}
+
+/// The statistics of one row of scores.
+#[derive(Clone, Copy)]
+struct Softmax {
+    max: f64,
+    sum: f64,
+}
+
+impl Softmax {
+    fn over(scores: &[f64]) -> Self {
+        let softmax = Self { max: scores.iter().copied().fold(f64::NEG_INFINITY, f64::max), sum: 0.0 };
+        Self { sum: scores.iter().fold(0.0, |sum, &score| sum + softmax.weight(score)), ..softmax }
+    }
+
+    fn weight(self, score: f64) -> f64 {
+        if score == f64::NEG_INFINITY { 0.0 } else { (score - self.max).exp() }
+    }
+
+    /// What the weights are divided by. Where they are all 0, anything but 0 will do.
+    fn denominator(self, sink: f64) -> f64 {
+        if self.sum == 0.0 { 1.0 } else { self.sum + self.weight(sink) }
+    }
+
+    fn lse(self) -> f64 {
+        self.max + self.sum.ln()
+    }
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn add_scaled(sum: &mut [f64], factor: f64, row: &[f64]) {
+    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
+}

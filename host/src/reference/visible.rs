@@ -1,0 +1,145 @@
+//! Which keys each query sees, and where they lie.
+
+use super::view::Views;
+use crate::Operand::{self, *};
+use crate::{Format, Keys, Mask, Pool, Problem, Queries, Result, Selection};
+
+/// One query token.
+#[derive(Clone, Copy)]
+pub(super) struct Query {
+    /// Its place among all the tokens.
+    pub token: usize,
+    sequence: usize,
+    /// Its place among the `count` queries of its sequence.
+    index: usize,
+    count: usize,
+}
+
+impl Query {
+    /// An index into a tensor that has `inner` for each token.
+    pub fn at(self, problem: &Problem, inner: &[usize]) -> Vec<usize> {
+        match problem.queries {
+            Queries::Dense { .. } => [&[self.sequence, self.index], inner].concat(),
+            Queries::Ragged { .. } => [&[self.token], inner].concat(),
+        }
+    }
+
+    /// Its position among `keys` keys.
+    fn position(self, keys: usize) -> i128 {
+        self.index as i128 + keys as i128 - self.count as i128
+    }
+}
+
+/// One visible key.
+#[derive(Clone, Copy)]
+pub(super) struct Key {
+    /// `k` or `extra_k`.
+    pub tensor: Operand,
+    pub format: Format,
+    /// The indices before the head. Ragged keys have only the second.
+    pub place: [usize; 2],
+    /// Whether it lies in the window segment of the segmented mask.
+    pub biased: bool,
+}
+
+/// The queries of every sequence, in order.
+pub(super) fn queries(problem: &Problem, views: &Views) -> Result<Vec<Query>> {
+    let mut queries = Vec::new();
+    if problem.queries.tokens() == 0 {
+        return Ok(queries);
+    }
+    for sequence in 0..problem.queries.batch() {
+        let (first, count) = match problem.queries {
+            Queries::Dense { len, .. } => (sequence * len, len),
+            Queries::Ragged { total, max_len, .. } => ragged(views, CuSeqlensQ, sequence, total, max_len)?,
+        };
+        queries.extend((0..count).map(|index| Query { token: first + index, sequence, index, count }));
+    }
+    Ok(queries)
+}
+
+/// The first row and the length of one sequence of a ragged tensor.
+fn ragged(views: &Views, offsets: Operand, sequence: usize, total: usize, max_len: usize) -> Result<(usize, usize)> {
+    let first = views[offsets].int_in(0..total + 1, &[sequence])?;
+    let end = views[offsets].int_in(first..total.min(first.saturating_add(max_len)) + 1, &[sequence + 1])?;
+    Ok((first, end - first))
+}
+
+pub(super) fn keys(problem: &Problem, views: &Views, query: Query) -> Result<Vec<Key>> {
+    let sequence = query.sequence;
+    match problem.keys {
+        Keys::Dense { len } => {
+            let len = if problem.kv_lens { views[KvLens].length(len, &[sequence]) } else { len };
+            masked(problem, query, len, |j| Ok([sequence, j]))
+        }
+        Keys::Ragged { total, max_len } => {
+            let (first, len) = ragged(views, CuSeqlensK, sequence, total, max_len)?;
+            masked(problem, query, len, |j| Ok([0, first + j]))
+        }
+        Keys::Paged { pages, page_size, max_pages } => {
+            let len = views[KvLens].length(max_pages * page_size, &[sequence]);
+            masked(problem, query, len, |j| {
+                Ok([views[PageTable].int_in(0..pages, &[sequence, j / page_size])?, j % page_size])
+            })
+        }
+        Keys::Gathered { pool, extra } => {
+            let position = match pool.selection {
+                Selection::Window { max_pages, .. } => {
+                    query.position(views[KvLens].length(max_pages * pool.page_size, &[sequence]))
+                }
+                _ => 0,
+            };
+            let select = |pool, tensors| selected(problem, views, query, position, pool, tensors);
+            let mut keys = select(pool, [K, Indices, TopkLens, PageTable])?;
+            if let Some(extra) = extra {
+                keys.extend(select(extra, [ExtraK, ExtraIndices, ExtraTopkLens, ExtraPageTable])?);
+            }
+            Ok(keys)
+        }
+    }
+}
+
+fn masked(
+    problem: &Problem,
+    query: Query,
+    len: usize,
+    place: impl Fn(usize) -> Result<[usize; 2]>,
+) -> Result<Vec<Key>> {
+    let p = query.position(len);
+    let sees = |j: usize| match problem.mask {
+        Mask::None => true,
+        Mask::Causal => j as i128 <= p,
+        Mask::Window(n) => p - (n as i128) < j as i128 && j as i128 <= p,
+        Mask::Band { left, right } => (p - left as i128..=p + right as i128).contains(&(j as i128)),
+        Mask::Segmented { n_comp, swa_len, causal } => match j.checked_sub(n_comp) {
+            None => true,
+            Some(s) => swa_len.is_none_or(|valid| s < valid) && (!causal || s <= query.index),
+        },
+    };
+    let biased = |j| matches!(problem.mask, Mask::Segmented { n_comp, .. } if j >= n_comp);
+    let key = |j| Ok(Key { tensor: K, format: problem.format, place: place(j)?, biased: biased(j) });
+    (0..len).filter(|&j| sees(j)).map(key).collect()
+}
+
+fn selected(
+    problem: &Problem,
+    views: &Views,
+    query: Query,
+    position: i128,
+    Pool { format, pages, page_size, selection }: Pool,
+    [tensor, indices, counts, table]: [Operand; 4],
+) -> Result<Vec<Key>> {
+    let key = |page, row| Key { tensor, format, place: [page, row], biased: false };
+    let seen = (position + 1).max(0) as usize;
+    let rows = match selection {
+        Selection::Listed { topk, lens } => {
+            let count = if lens { views[counts].length(topk, &query.at(problem, &[])) } else { topk };
+            let slots = (0..count).filter_map(|n| usize::try_from(views[indices].int(&query.at(problem, &[n]))).ok());
+            let slots = slots.filter(|&slot| slot < pages * page_size);
+            return Ok(slots.map(|slot| key(slot / page_size, slot % page_size)).collect());
+        }
+        Selection::Window { len, .. } => seen.saturating_sub(len)..seen,
+        Selection::Compressed { ratio, max_pages } => 0..(seen / ratio).min(max_pages * page_size),
+    };
+    rows.map(|j| Ok(key(views[table].int_in(0..pages, &[query.sequence, j / page_size])?, j % page_size))).collect()
+}
