@@ -50,6 +50,12 @@ impl Fault {
         Self(Box::new((kind, message)))
     }
 
+    /// Adds a line of context.
+    #[cold]
+    pub(crate) fn with(self, context: fmt::Arguments) -> Self {
+        Self::new(self.kind(), format!("{}\n  {context}", self.0.1))
+    }
+
     /// Which rule was broken.
     pub fn kind(&self) -> FaultKind {
         self.0.0

@@ -60,6 +60,10 @@ impl Global {
         Ok((region, offset as usize))
     }
 
+    pub fn check(&self, address: u64, len: usize) -> Result {
+        self.locate(address, len).map(drop)
+    }
+
     pub fn read(&self, address: u64, mut into: &mut [u8]) -> Result {
         let (region, offset) = self.locate(address, into.len())?;
         let pages = self.regions[region].as_ref().map_or(&[][..], |allocation| &allocation.pages);

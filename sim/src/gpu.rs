@@ -1,7 +1,11 @@
 //! The simulated device, as a driver sees it.
 
-use crate::fault::{Result, fault};
+use crate::fault::{Result, ensure, fault};
 use crate::global::Global;
+use crate::machine::{Cluster, Grid, Random, SHARED_START, unravel};
+use crate::ptx::{Module, Program};
+
+const REGISTERS_PER_SM: u32 = 1 << 16;
 
 /// The architecture that a [`Gpu`] models.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +23,10 @@ impl Arch {
     pub fn max_shared_bytes(self) -> u32 {
         if self == Arch::Sm80 { 99 << 10 } else { 227 << 10 }
     }
+
+    fn runs(self, target: &str) -> bool {
+        matches!((target, self), ("sm_80", _) | ("sm_90a", Arch::Sm90) | ("sm_100a" | "sm_100f", Arch::Sm100))
+    }
 }
 
 /// The shape of a launch.
@@ -34,27 +42,18 @@ pub struct Launch {
     pub shared_bytes: u32,
 }
 
-/// Parsed PTX.
-pub struct Module {}
-
-impl Module {
-    /// Parses and decodes every entry.
-    pub fn parse(_ptx: &str) -> Result<Self> {
-        Err(fault!(Unsupported, "the simulator executes no instructions yet"))
-    }
-}
-
 /// A simulated GPU. Launches run to their end, one after another.
 pub struct Gpu {
     arch: Arch,
     seed: u64,
+    check_fences: bool,
     global: Global,
 }
 
 impl Gpu {
     /// A device with no allocations, and seed 0.
     pub fn new(arch: Arch) -> Self {
-        Self { arch, seed: 0, global: Global::default() }
+        Self { arch, seed: 0, check_fences: true, global: Global::default() }
     }
 
     /// The architecture that it models.
@@ -65,6 +64,11 @@ impl Gpu {
     /// Chooses the order of clusters, warps and asynchronous work in later launches.
     pub fn set_seed(&mut self, seed: u64) {
         self.seed = seed;
+    }
+
+    /// Stops reporting missing fences, for the code of compilers that rely on more than the ISA promises.
+    pub fn allow_missing_fences(&mut self) {
+        self.check_fences = false;
     }
 
     /// Allocates poisoned memory, aligned to 256 bytes. Only the parts that are written take host memory.
@@ -93,7 +97,79 @@ impl Gpu {
     }
 
     /// Runs `entry` to its end, or to the first broken rule. `params` holds the bytes of each parameter.
-    pub fn launch(&mut self, _module: &Module, entry: &str, _launch: Launch, _params: &[&[u8]]) -> Result {
-        Err(fault!(Launch, "the module has no entry `{entry}`"))
+    pub fn launch(&mut self, module: &Module, entry: &str, launch: Launch, params: &[&[u8]]) -> Result {
+        let (arch, target) = (self.arch, module.target.as_str());
+        ensure!(arch.runs(target), Launch, "{arch:?} does not run code for `{target}`");
+        let program = module.entries.get(entry).ok_or_else(|| fault!(Launch, "the module has no entry `{entry}`"))?;
+        let launch = launch.checked(arch, program).map_err(|fault| fault.with(format_args!("launching {entry}")))?;
+        let grid = Grid {
+            program,
+            launch,
+            params: pack(program, params)?,
+            register_limit: register_limit(program),
+            seed: self.seed,
+            check_fences: self.check_fences,
+        };
+        let clusters: [u32; 3] = std::array::from_fn(|axis| launch.grid[axis] / launch.cluster[axis]);
+        let mut order: Vec<u64> = (0..volume(clusters)).collect();
+        let mut random = Random(self.seed);
+        while !order.is_empty() {
+            let next = order.swap_remove(random.below(order.len() as u64) as usize);
+            Cluster::new(&grid, &mut self.global, unravel(next, clusters)).run(&mut random)?;
+        }
+        Ok(())
     }
+}
+
+fn volume(extents: [u32; 3]) -> u64 {
+    extents.into_iter().fold(1, |volume, extent| volume.saturating_mul(extent.into()))
+}
+
+impl Launch {
+    /// The launch with its cluster settled, if the driver would accept it.
+    fn checked(mut self, arch: Arch, program: &Program) -> Result<Self> {
+        if let Some(required) = program.directive("reqnctapercluster") {
+            ensure!([required, [1; 3]].contains(&self.cluster), Launch, "the entry needs clusters of {required:?}");
+            self.cluster = required;
+        }
+        let Self { grid, block, cluster, shared_bytes } = self;
+        let grid_fits = volume(grid) > 0 && grid[0] < 1 << 31 && grid[1].max(grid[2]) < 1 << 16;
+        ensure!(grid_fits, Launch, "a grid of {grid:?} is empty or too large");
+        let most = program.directive("maxntid").map_or(1024, volume).min(1024);
+        ensure!((1..=most).contains(&volume(block)), Launch, "a block of {block:?} does not have 1 to {most} threads");
+        let required = program.directive("reqntid").unwrap_or(block);
+        ensure!(block == required, Launch, "the entry needs blocks of {required:?}, not {block:?}");
+        let most = if arch == Arch::Sm80 { 1 } else { 8 };
+        ensure!((1..=most).contains(&volume(cluster)), Launch, "a cluster of {cluster:?} is not 1 to {most} CTAs");
+        let divides = (0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis]));
+        ensure!(divides, Launch, "clusters of {cluster:?} do not divide a grid of {grid:?}");
+        let (shared, most) =
+            (shared_bytes.saturating_add(program.dynamic_shared - SHARED_START), arch.max_shared_bytes());
+        ensure!(shared <= most, Launch, "{shared} bytes of shared memory exceed the {most} of {arch:?}");
+        let registers = u64::from(register_limit(program).unwrap_or(0)) * volume(block);
+        ensure!(registers <= REGISTERS_PER_SM.into(), Registers, "a CTA cannot have {registers} registers");
+        Ok(self)
+    }
+}
+
+/// The registers that ptxas gives each thread of an entry that uses `setmaxnreg`: all that its bounds allow.
+fn register_limit(program: &Program) -> Option<u32> {
+    program.directive("maxnreg").map(|[limit, ..]| limit).or_else(|| {
+        let threads = volume(program.directive("maxntid").or(program.directive("reqntid"))?).next_multiple_of(128);
+        let ctas = program.directive("minnctapersm").map_or(1, volume);
+        Some(u64::from(REGISTERS_PER_SM).checked_div(threads * ctas)?.min(255) as u32 / 8 * 8)
+    })
+}
+
+/// Lays the parameters out as the entry declares them.
+fn pack(program: &Program, params: &[&[u8]]) -> Result<Vec<u8>> {
+    let declared: Vec<_> = program.params.iter().map(|param| param.len as usize).collect();
+    let given: Vec<_> = params.iter().map(|bytes| bytes.len()).collect();
+    ensure!(declared == given, Launch, "{} takes parameters of {declared:?} bytes, not {given:?}", program.name);
+    let mut packed = vec![];
+    for (param, bytes) in program.params.iter().zip(params) {
+        packed.resize(param.offset as usize, 0);
+        packed.extend_from_slice(bytes);
+    }
+    Ok(packed)
 }

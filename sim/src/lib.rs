@@ -3,8 +3,12 @@
 mod fault;
 mod global;
 mod gpu;
+mod isa;
+mod machine;
+mod ptx;
 mod tensor_map;
 
 pub use fault::{Fault, FaultKind};
-pub use gpu::{Arch, Gpu, Launch, Module};
+pub use gpu::{Arch, Gpu, Launch};
+pub use ptx::Module;
 pub use tensor_map::{DataType, Swizzle, TensorMap};

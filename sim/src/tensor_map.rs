@@ -33,6 +33,11 @@ impl Swizzle {
     pub(crate) fn span(self) -> u32 {
         16 << self as u32
     }
+
+    /// Where the byte at a shared address really lies: bits from 4 up are flipped by as many bits from 7 up.
+    pub(crate) fn apply(self, address: u32) -> u32 {
+        address ^ (address >> 3 & (self.span() - 16))
+    }
 }
 
 /// The arguments of `cuTensorMapEncodeTiled`, with element strides of 1, no interleave and zero fill.
@@ -54,6 +59,32 @@ pub struct TensorMap<'a> {
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tensrmap");
 
+/// A tensor map as the copy engine reads it.
+pub(crate) struct Tensor {
+    pub address: u64,
+    pub rank: usize,
+    pub dims: [u64; 5],
+    /// In bytes. The first is the size of an element.
+    pub strides: [u64; 5],
+    pub box_dims: [u32; 5],
+    pub swizzle: Swizzle,
+}
+
+impl Tensor {
+    pub fn decode(bytes: &[u8; 128]) -> Result<Self> {
+        let word = |at: usize| u64::from_le_bytes(bytes.as_chunks().0[at]);
+        ensure!(word(0) == MAGIC, TensorMap, "the operand does not point to an encoded tensor map");
+        Ok(Self {
+            address: word(1),
+            rank: word(2) as u8 as usize,
+            dims: std::array::from_fn(|axis| word(3 + axis) >> 16),
+            strides: std::array::from_fn(|axis| word(8 + axis)),
+            box_dims: std::array::from_fn(|axis| word(3 + axis) as u16 as u32),
+            swizzle: [Swizzle::None, Swizzle::B32, Swizzle::B64, Swizzle::B128][(word(2) >> 8) as usize % 4],
+        })
+    }
+}
+
 impl TensorMap<'_> {
     /// Checks the map as the driver does, and returns the opaque bytes that a kernel takes.
     pub fn encode(&self) -> Result<[u8; 128]> {
@@ -61,7 +92,7 @@ impl TensorMap<'_> {
         let mut words = [0; 16];
         words[0] = MAGIC;
         words[1] = self.address;
-        words[2] = self.dims.len() as u64 | self.element_bytes() << 8 | (self.swizzle as u64) << 16;
+        words[2] = self.dims.len() as u64 | (self.swizzle as u64) << 8;
         for (axis, (dim, box_dim)) in self.dims.iter().zip(self.box_dims).enumerate() {
             words[3 + axis] = dim << 16 | u64::from(*box_dim);
         }

@@ -1,0 +1,150 @@
+//! Named barriers, the cluster barrier and `bar.warp.sync`.
+
+use std::fmt;
+
+use super::{Action, Together, effect, nothing};
+use crate::fault::{Result, ensure};
+use crate::machine::{Clock, Cluster, Wait};
+use crate::ptx::Decoder;
+
+/// Turns the numbers of true predicates and of threads into the result of `bar.red`.
+type Reduction = fn(u32, u32) -> u32;
+
+#[derive(Default)]
+pub(crate) struct NamedBarrier {
+    /// The warps that have arrived, one bit each.
+    arrived: u32,
+    /// `None` stands for the whole CTA.
+    threads: Option<u32>,
+    clock: Clock,
+    reduction: Option<Reduction>,
+    ayes: u32,
+    voters: u32,
+}
+
+impl fmt::Display for NamedBarrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let warps: Vec<_> = crate::machine::lanes(self.arrived).collect();
+        write!(f, "warps {warps:?} of {} threads", self.threads.map_or("all".to_owned(), |count| count.to_string()))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ClusterBarrier {
+    phase: u32,
+    gathering: Clock,
+    ended: Clock,
+}
+
+pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
+    if d.has("warp") {
+        d.require(&["sync"])?;
+        d.together = Together::AnyCopy(d.source()?);
+        return nothing();
+    }
+    d.together = Together::LiveLanes;
+    d.ignore(&["aligned", "cta"]);
+    if d.has("cluster") { cluster_barrier(d) } else { named_barrier(d) }
+}
+
+fn named_barrier(d: &mut Decoder) -> Result<Action> {
+    let mode = d.one_of(&["sync", "arrive", "red"])?;
+    let (waits, reduces) = (mode != "arrive", mode == "red");
+    let reduction = reduces.then(|| d.ty().and(d.one_of(&["popc", "and", "or"]))).transpose()?;
+    let reduction = reduction.map(|name| -> Reduction {
+        match name {
+            "popc" => |ayes, _| ayes,
+            "and" => |ayes, voters| (ayes == voters).into(),
+            _ => |ayes, _| (ayes != 0).into(),
+        }
+    });
+    let (destination, id) = (reduces.then(|| d.destination()).transpose()?, d.source()?);
+    let threads = (d.operands_left() > usize::from(reduces)).then(|| d.source()).transpose()?;
+    let predicate = reduces.then(|| d.predicate()).transpose()?;
+    effect(move |cluster| {
+        let id = cluster.uniform(id)? as usize;
+        let threads = threads.map(|threads| cluster.uniform(threads)).transpose()?.map(|count| count as u32);
+        ensure!(id < 16, Barrier, "there is no barrier {id}");
+        ensure!(threads.is_none_or(|n| n > 0 && n.is_multiple_of(32)), Barrier, "{threads:?} is not whole warps");
+        let warp = &mut cluster.warps[cluster.current];
+        let barrier = &mut cluster.ctas[warp.cta].named_barriers[id];
+        ensure!(barrier.arrived >> warp.index & 1 == 0, Barrier, "a second arrival at barrier {id}, with {barrier}");
+        let agrees = barrier.arrived == 0 || barrier.threads == threads;
+        ensure!(agrees, Barrier, "barrier {id} already has {barrier}, but this arrival counts {threads:?}");
+        barrier.arrived |= 1 << warp.index;
+        (barrier.threads, barrier.reduction) = (threads, reduction);
+        barrier.ayes += predicate.map_or(0, |predicate| warp.regs.mask(predicate) & cluster.mask).count_ones();
+        barrier.voters += cluster.mask.count_ones();
+        warp.release(&mut barrier.clock);
+        if waits {
+            cluster.block(Wait::Barrier(id, destination));
+        }
+        cluster.signals += 1;
+        cluster.open_named_barrier(id);
+        Ok(())
+    })
+}
+
+fn cluster_barrier(d: &mut Decoder) -> Result<Action> {
+    d.ignore(&["release", "relaxed", "acquire"]);
+    if d.one_of(&["arrive", "wait"])? == "arrive" {
+        return effect(|cluster| {
+            let warp = &mut cluster.warps[cluster.current];
+            let earlier = warp.cluster_phase.replace(cluster.barrier.phase);
+            ensure!(earlier.is_none(), Barrier, "a second arrival at the cluster barrier, with no wait between");
+            warp.release(&mut cluster.barrier.gathering);
+            cluster.signals += 1;
+            cluster.open_cluster_barrier();
+            Ok(())
+        });
+    }
+    effect(|cluster| {
+        ensure!(cluster.warp().cluster_phase.is_some(), Barrier, "a wait at the cluster barrier with no arrival");
+        cluster.block(Wait::ClusterBarrier);
+        cluster.open_cluster_barrier();
+        Ok(())
+    })
+}
+
+impl Cluster<'_> {
+    /// Barriers that count all threads stop counting a warp once it has exited.
+    pub(crate) fn excuse_from_barriers(&mut self) {
+        (0..16).for_each(|id| self.open_named_barrier(id));
+        self.open_cluster_barrier();
+    }
+
+    /// Releases the waiters if all have arrived.
+    fn open_named_barrier(&mut self, id: usize) {
+        let (rank, cta) = (self.rank(), self.cta());
+        let barrier = &mut cta.named_barriers[id];
+        if barrier.arrived.count_ones() < barrier.threads.map_or(cta.live_warps, |threads| threads / 32) {
+            return;
+        }
+        let barrier = std::mem::take(barrier);
+        for warp in self.warps.iter_mut().filter(|warp| warp.cta == rank) {
+            if let Some((Wait::Barrier(awaited, destination), _)) = warp.wait
+                && awaited == id
+            {
+                warp.wait = None;
+                warp.clock.join(&barrier.clock);
+                if let Some((destination, reduce)) = destination.zip(barrier.reduction) {
+                    warp.regs.set_row(destination, &[reduce(barrier.ayes, barrier.voters); 32], warp.alive);
+                }
+            }
+        }
+    }
+
+    fn open_cluster_barrier(&mut self) {
+        let barrier = &mut self.barrier;
+        if self.warps.iter().all(|warp| warp.alive == 0 || warp.cluster_phase == Some(barrier.phase)) {
+            barrier.phase += 1;
+            barrier.ended.clone_from(&barrier.gathering);
+        }
+        for warp in &mut self.warps {
+            if matches!(warp.wait, Some((Wait::ClusterBarrier, _))) && warp.cluster_phase < Some(barrier.phase) {
+                (warp.wait, warp.cluster_phase) = (None, None);
+                warp.clock.join(&barrier.ended);
+            }
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Loads, stores, atomics, address conversions and fences.
+
+use super::integer::lanewise;
+use super::types::Format;
+use super::{Action, Type, effect, nothing, unknown};
+use crate::fault::{Result, ensure, fault};
+use crate::machine::{Cluster, PARAM_WINDOW, Place, Reg, SHARED_WINDOW, Shared, Space, Use, lanes};
+use crate::ptx::Decoder;
+
+/// Scopes and orderings are not told apart: every synchronising access acquires and releases.
+const ORDERINGS: &[&str] = &["volatile", "relaxed", "acquire", "release", "acq_rel", "sc"];
+const SCOPES: &[&str] = &["cta", "cluster", "gpu", "sys"];
+
+/// Takes the memory ordering and scope, and says whether there was an ordering.
+pub(super) fn ordering(d: &mut Decoder) -> bool {
+    d.ignore(SCOPES);
+    d.any(ORDERINGS).is_some()
+}
+
+/// Takes the next state space.
+pub(super) fn space(d: &mut Decoder) -> Space {
+    let named = |name| match name {
+        "global" => Some(Space::Global),
+        "param" | "param::entry" => Some(Space::Param),
+        "shared" | "shared::cta" => Some(Space::Shared),
+        "shared::cluster" => Some(Space::Cluster),
+        _ => None,
+    };
+    d.modifier(named).unwrap_or(Space::Generic)
+}
+
+/// Drops cache operators and hints, with the policy operand that comes last.
+pub(super) fn cache_hints(d: &mut Decoder) -> Result {
+    if d.has("L2::cache_hint") {
+        d.source()?;
+    }
+    d.ignore(&["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "weak"]);
+    while d.modifier(|name| (name.starts_with("L1::") || name.starts_with("L2::")).then_some(())).is_some() {}
+    Ok(())
+}
+
+/// A scalar or vector of registers, as it lies in memory.
+pub(super) struct Data {
+    ty: Type,
+    regs: Vec<Reg>,
+}
+
+impl Data {
+    pub fn new(d: &mut Decoder, regs: Vec<Reg>) -> Result<Self> {
+        let data = Self { ty: d.ty()?, regs };
+        let fits = d.numbered("v").unwrap_or(1) == data.regs.len() && data.len().is_power_of_two() && data.len() <= 32;
+        ensure!(fits, Unsupported, "the operand does not have the vector's length");
+        Ok(data)
+    }
+
+    pub fn len(&self) -> usize {
+        self.ty.bytes() * self.regs.len()
+    }
+
+    /// One lane's bytes, at the start of a buffer.
+    pub fn bytes(&self, cluster: &mut Cluster, lane: usize) -> [u8; 40] {
+        let mut bytes = [0; 40];
+        for (at, reg) in self.regs.iter().enumerate() {
+            bytes[at * self.ty.bytes()..][..8].copy_from_slice(&cluster.regs().get(*reg, lane).to_le_bytes());
+        }
+        bytes
+    }
+
+    fn set(&self, cluster: &mut Cluster, lane: usize, bytes: &[u8; 40]) {
+        for (at, reg) in self.regs.iter().enumerate() {
+            let value = i64::from_le_bytes(bytes[at * self.ty.bytes()..].as_chunks().0[0]);
+            cluster.regs().set(*reg, lane, self.ty.extend(value) as u64);
+        }
+    }
+}
+
+impl Cluster<'_> {
+    fn acquire_flags(&mut self) {
+        self.warps[self.current].clock.join(&self.flags);
+    }
+
+    fn release_flags(&mut self) {
+        self.warps[self.current].release(&mut self.flags);
+    }
+}
+
+pub(super) fn load(d: &mut Decoder) -> Result<Action> {
+    let (strong, space, regs, address) = (ordering(d), space(d), d.destinations()?, d.address()?);
+    let (data, kind) = (Data::new(d, regs)?, if strong { Use::Atomic } else { Use::Read });
+    cache_hints(d)?;
+    effect(move |cluster| {
+        let (mut bytes, mut last) = ([0; 40], None);
+        for lane in lanes(cluster.mask) {
+            let place = cluster.place(space, address, lane, data.len() as u32)?;
+            if last.replace(place) != Some(place) {
+                cluster.load(place, &mut bytes[..data.len()], kind)?;
+            }
+            data.set(cluster, lane, &bytes);
+        }
+        if strong {
+            cluster.acquire_flags();
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn store(d: &mut Decoder) -> Result<Action> {
+    let (strong, space, address, regs) = (ordering(d), space(d), d.address()?, d.sources()?);
+    let (data, kind) = (Data::new(d, regs)?, if strong { Use::Atomic } else { Use::Write });
+    cache_hints(d)?;
+    effect(move |cluster| {
+        for lane in lanes(cluster.mask) {
+            let (place, bytes) = (cluster.place(space, address, lane, data.len() as u32)?, data.bytes(cluster, lane));
+            cluster.store(place, &bytes[..data.len()], kind)?;
+        }
+        if strong {
+            cluster.release_flags();
+        }
+        Ok(())
+    })
+}
+
+/// Takes an operator of `atom`, `red` or `redux`, which combines an old value with a new one.
+pub(super) fn operator(d: &mut Decoder, ty: Type) -> Result<fn(i128, i128) -> i128> {
+    ensure!(!ty.float(), Unsupported, "only integers can be combined");
+    Ok(match d.one_of(&["add", "min", "max", "and", "or", "xor", "exch", "inc"])? {
+        "add" => |old, new| old + new,
+        "min" => i128::min,
+        "max" => i128::max,
+        "and" => |old, new| old & new,
+        "or" => |old, new| old | new,
+        "xor" => |old, new| old ^ new,
+        "exch" => |_, new| new,
+        _ => |old, limit| if old >= limit { 0 } else { old + 1 },
+    })
+}
+
+pub(super) fn atomic(d: &mut Decoder) -> Result<Action> {
+    ordering(d);
+    let (space, ty) = (space(d), d.ty()?);
+    let destination = (d.name == "atom").then(|| d.destination()).transpose()?;
+    let address = d.address()?;
+    let expected = d.has("cas").then(|| d.source()).transpose()?;
+    let (operand, combine) = (d.source()?, if expected.is_some() { |_, new| new } else { operator(d, ty)? });
+    effect(move |cluster| {
+        for lane in lanes(cluster.mask) {
+            let (place, mut bytes) = (cluster.place(space, address, lane, ty.bytes() as u32)?, [0; 8]);
+            cluster.load(place, &mut bytes[..ty.bytes()], Use::Atomic)?;
+            let old = ty.exact(ty.extend(i64::from_le_bytes(bytes)));
+            let mut value = |reg| ty.exact(ty.extend(cluster.regs().get(reg, lane) as i64));
+            let new = if expected.is_none_or(|reg| value(reg) == old) { combine(old, value(operand)) } else { old };
+            cluster.store(place, &new.to_le_bytes()[..ty.bytes()], Use::Atomic)?;
+            if let Some(destination) = destination {
+                cluster.regs().set(destination, lane, old as u64);
+            }
+        }
+        cluster.acquire_flags();
+        cluster.release_flags();
+        Ok(())
+    })
+}
+
+pub(super) fn cvta(d: &mut Decoder) -> Result<Action> {
+    let window = match space(d) {
+        Space::Shared | Space::Cluster => SHARED_WINDOW as i64,
+        Space::Param => PARAM_WINDOW as i64,
+        _ => 0,
+    };
+    let (shift, ty) = (if d.has("to") { -window } else { window }, d.ty()?);
+    lanewise(d, [ty], move |[address]| address.wrapping_add(shift))
+}
+
+pub(super) fn mapa(d: &mut Decoder) -> Result<Action> {
+    space(d);
+    let ty = d.ty()?;
+    lanewise(d, [ty, Type { format: Format::Unsigned, bits: 8 }], |[address, rank]| {
+        address >> 32 << 32 | i64::from(Shared { cta: rank as usize, ..Shared::at(address as u32) }.address())
+    })
+}
+
+pub(super) fn fence(d: &mut Decoder) -> Result<Action> {
+    ordering(d);
+    d.ignore(&["gl", "mbarrier_init"]);
+    if !d.has("proxy") {
+        return nothing();
+    }
+    d.require(&["async"])?;
+    if space(d) == Space::Global {
+        return nothing();
+    }
+    effect(|cluster| {
+        cluster.fence_proxy();
+        Ok(())
+    })
+}
+
+pub(super) fn prefetch(d: &mut Decoder) -> Result<Action> {
+    let (space, address) = (space(d), d.address()?);
+    match d.one_of(&["tensormap", "L2", "L2::evict_last"]).map_err(|_| unknown())? {
+        "tensormap" => effect(move |cluster| {
+            lanes(cluster.mask).try_for_each(|lane| cluster.tensor(space, address, lane).map(drop))
+        }),
+        _ => nothing(),
+    }
+}
+
+/// The address of a place that must be in global memory.
+pub(super) fn global(place: Place) -> Result<u64> {
+    match place {
+        Place::Global(address) => Ok(address),
+        _ => Err(fault!(OutOfBounds, "the address is not in global memory")),
+    }
+}

@@ -1,0 +1,152 @@
+//! `tcgen05.mma` of kind f16.
+
+use super::descriptor::{Operand, rows};
+use super::product::{Block, K, accumulate, pair};
+use super::tensor_memory::{BAND, Cell, Needs};
+use super::types::Format;
+use super::{Action, effect};
+use crate::fault::{Result, ensure};
+use crate::machine::{Cluster, Reg, Stream, Use, lanes};
+use crate::ptx::{Address, Decoder, Predicate};
+
+enum Source {
+    Shared(Reg),
+    Tensor(Address),
+}
+
+struct Mma {
+    ctas: usize,
+    weight_stationary: bool,
+    accumulator: Address,
+    a: Source,
+    b: Reg,
+    descriptor: Reg,
+    /// The words of `disable-output-lane`.
+    disabled: Vec<Reg>,
+    adds: Predicate,
+}
+
+/// What an instruction descriptor says.
+struct Shape {
+    m: usize,
+    n: usize,
+    format: Format,
+    negated: bool,
+    transposed: [bool; 2],
+}
+
+/// 16 lanes of tensor memory, and the part of a CTA's result that they hold.
+struct Band {
+    lane: usize,
+    row: usize,
+    blocks: std::ops::Range<usize>,
+}
+
+impl Mma {
+    fn shape(&self, descriptor: u32) -> Result<Shape> {
+        let field = |start: u32, len: u32| (descriptor >> start & ((1 << len) - 1)) as usize;
+        // Dense, an f32 result, no reserved bit, no shift, and A and B both f16 or both bf16.
+        let plain = descriptor & 0xE080_1B7F == 0x10 && field(7, 3) == field(10, 3);
+        ensure!(plain, Descriptor, "instruction descriptor {descriptor:#010x} is not a dense product into f32");
+        let (m, n, in_tensor_memory) = (16 * field(24, 5), 8 * field(17, 6), matches!(self.a, Source::Tensor(_)));
+        let legal = match (self.ctas, self.weight_stationary) {
+            (1, true) => matches!(m, 32 | 64 | 128) && matches!(n, 64 | 128 | 256),
+            (1, false) => m == 64 || m == 128 && (n.is_multiple_of(16) || !in_tensor_memory),
+            (_, stationary) => !stationary && matches!(m, 128 | 256) && n.is_multiple_of(16),
+        };
+        ensure!(legal && (8..=256).contains(&n), Descriptor, "M = {m} and N = {n} are illegal for this instruction");
+        let transposed = [field(15, 1) == 1, field(16, 1) == 1];
+        ensure!(!(in_tensor_memory && transposed[0]), Descriptor, "an A in tensor memory must be K-major");
+        let format = if field(7, 3) == 0 { Format::F16 } else { Format::Bf16 };
+        Ok(Shape { m, n, format, negated: field(13, 1) != field(14, 1), transposed })
+    }
+
+    /// The ISA's data-path layouts. With fewer than 128 rows a CTA either leaves half of each warp's lanes idle, or
+    /// spreads the columns over the lanes that are left.
+    fn bands(&self, shape: &Shape, first_lane: usize) -> Result<Vec<Band>> {
+        let (rows, blocks) = (shape.m / self.ctas, shape.n / 8);
+        let half_idle = rows == 64 && self.ctas == 1 && !self.weight_stationary;
+        ensure!(
+            first_lane == 0 || half_idle && first_lane == BAND,
+            TensorMemory,
+            "D cannot start at lane {first_lane}"
+        );
+        let band = |at: usize| {
+            let (share, width) = (at * BAND / rows, blocks * rows / 128);
+            match half_idle {
+                true => Band { lane: 32 * at + first_lane, row: at * BAND, blocks: 0..blocks },
+                false => Band { lane: at * BAND, row: at * BAND % rows, blocks: share * width..(share + 1) * width },
+            }
+        };
+        Ok((0..if half_idle { 4 } else { 8 }).map(band).collect())
+    }
+
+    fn run(&self, cluster: &mut Cluster, lane: usize) -> Result {
+        ensure!(
+            self.disabled.iter().all(|reg| cluster.word(*reg, lane) == 0),
+            Unsupported,
+            "output lanes are disabled"
+        );
+        let shape = self.shape(cluster.word(self.descriptor, lane))?;
+        let (warp, ctas) = (cluster.current, cluster.cta_group(self.ctas)?);
+        let address = cluster.regs().address(self.accumulator, lane);
+        let (start, key) = (Cell::at(address), [address as u32, shape.m as u32, shape.n as u32]);
+        let (bands, adds) = (self.bands(&shape, start.lane)?, cluster.regs().mask(self.adds) >> lane & 1 == 1);
+        cluster.warp().issue(Stream::Mma);
+        cluster.warp().accumulators.push(key);
+        let [read, write] = [Use::Read, Use::Write].map(|kind| cluster.access(kind, Stream::Mma));
+        let from_shared = |cluster: &mut Cluster, cta, reg, transposed, len: usize| {
+            let operand = Operand::tcgen05(cluster.regs().get(reg, lane), transposed, shape.format)?;
+            operand.read(cluster, cta, 0..len / self.ctas / 8, read, warp..warp + 1)
+        };
+        // Each CTA of a pair supplies half of B, and its own rows of A.
+        let mut b: Vec<Block> = vec![];
+        for cta in ctas.clone() {
+            b.extend(from_shared(cluster, cta, self.b, shape.transposed[1], shape.n)?);
+        }
+        for cta in ctas {
+            let shared_a = match self.a {
+                Source::Shared(reg) => rows(&from_shared(cluster, cta, reg, shape.transposed[0], shape.m)?),
+                Source::Tensor(_) => vec![],
+            };
+            for band in &bands {
+                let mut a = [[0.0; K]; BAND];
+                if let Source::Tensor(address) = self.a {
+                    let Cell { lane: first, column } = Cell::at(cluster.regs().address(address, lane));
+                    ensure!(first == start.lane, TensorMemory, "A starts at lane {first}, and D at {}", start.lane);
+                    let cells = cluster.touch_band(cta, band.lane, column..column + K / 2, read, Needs::Fences)?;
+                    for (row, cells) in a.iter_mut().zip(cells) {
+                        *row = std::array::from_fn(|k| pair(shape.format, cells[column + k / 2].to_bits())[k % 2]);
+                    }
+                } else {
+                    a.copy_from_slice(&shared_a[band.row..][..BAND]);
+                }
+                let columns = start.column..start.column + 8 * band.blocks.len();
+                let cells = cluster.touch_band(cta, band.lane, columns.clone(), write, Needs::FencesOrPipeline(key))?;
+                for (cells, a) in cells.iter_mut().zip(a) {
+                    if !adds {
+                        cells[columns.clone()].fill(0.0);
+                    }
+                    let a = if shape.negated { a.map(|value| -value) } else { a };
+                    accumulate(&mut cells[columns.clone()], &a, &b[band.blocks.clone()]);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
+    d.require(&["kind::f16"])?;
+    let mma = Mma {
+        ctas: d.cta_group()?,
+        weight_stationary: d.has("ws"),
+        accumulator: d.address()?,
+        a: if d.next_starts_with('[') { Source::Tensor(d.address()?) } else { Source::Shared(d.source()?) },
+        b: d.source()?,
+        descriptor: d.source()?,
+        disabled: if d.next_starts_with('{') { d.sources()? } else { vec![] },
+        adds: d.predicate()?,
+    };
+    effect(move |cluster| lanes(cluster.mask).try_for_each(|lane| mma.run(cluster, lane)))
+}
