@@ -2,6 +2,7 @@
 
 use crate::mask::Mask;
 use crate::schedule::Schedule;
+use crate::scoring::{Scoring, Units};
 use crate::{MAX_KEYS, Span};
 
 /// A tensor of rows `[outer, token, head]`, where `outer` is the batch or the page.
@@ -149,34 +150,22 @@ pub struct Operand {
     pub storage: Storage,
 }
 
-/// From a dot product to a score.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Scoring {
-    /// Added to the scores of the keys from `bias_from` on.
-    pub bias: PerHead,
-    /// The first key that `bias` applies to.
-    pub bias_from: u32,
-    /// Multiplies the dot product.
-    pub scale: f32,
-    /// 0 for none.
-    pub softcap: f32,
-}
-
 /// Where the results go.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outputs {
-    /// 16-bit rows, or unnormalised `f32` rows if `row_sum` exists.
+    /// 16-bit rows, or `f32` ones if they are unnormalised.
     pub out: Rows,
     /// Optional.
     pub lse: Rows,
     /// Optional; the row's true maximum.
     pub row_max: Rows,
-    /// Its presence asks for an unnormalised `out`.
+    /// Optional.
     pub row_sum: Rows,
     /// Joins the denominator when a row is normalised.
     pub sink: PerHead,
+    /// Whether `out` is left as the weighted sum.
+    pub unnormalised: bool,
 }
 
 /// The argument of an attention kernel and of the combine kernel that may follow it.
@@ -191,12 +180,13 @@ pub struct Args {
     pub batch: Batch,
     pub pages: Pages,
     pub scoring: Scoring,
+    pub units: Units,
     pub mask: Mask,
     pub schedule: Schedule,
 }
 
-/// A TMA descriptor, encoded by the driver.
-#[repr(C, align(64))]
+/// A TMA descriptor, encoded by the driver. The build raises its parameter's alignment to the 64 that TMA needs.
+#[repr(C, align(16))]
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMap(pub [u8; 128]);
 

@@ -6,9 +6,11 @@
 #![forbid(unsafe_code)]
 
 pub mod args;
+pub mod bundle;
 pub mod layout;
 pub mod mask;
 pub mod schedule;
+pub mod scoring;
 pub mod sm90;
 pub mod table;
 pub mod variant;

@@ -14,9 +14,12 @@ const fn products(tiling: Tiling) -> Tiling {
 const SM80: &[Family] = &[Family::Combine];
 
 const SM90: &[Family] = &[
+    Family::Sm90Attention(tiles([64, 64], 1, 64, 128, 4)),
     Family::Sm90Attention(tiles([64, 64], 2, 64, 128, 4)),
+    Family::Sm90Attention(tiles([128, 128], 1, 64, 128, 3)),
     Family::Sm90Attention(tiles([128, 128], 2, 64, 128, 2)),
     Family::Sm90Attention(tiles([192, 128], 2, 64, 128, 2)),
+    Family::Sm90Attention(tiles([256, 256], 1, 64, 64, 3)),
     Family::Sm90Attention(tiles([256, 256], 2, 64, 80, 2)),
     Family::Sm90Attention(products(tiles([128, 128], 2, 64, 128, 2))),
     Family::Combine,

@@ -81,6 +81,18 @@ pub struct Tiling {
     pub softmax: bool,
 }
 
+impl Tiling {
+    /// Whether it can load K once and use it as V too.
+    pub const fn takes_keys_as_values(self) -> bool {
+        self.qk_dim == self.v_dim
+    }
+
+    /// Whether it can load a V of its own.
+    pub const fn takes_separate_values(self) -> bool {
+        true
+    }
+}
+
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "d{}v{}_m{}x{}_n{}", self.qk_dim, self.v_dim, self.panels, self.panel_rows, self.keys)?;
@@ -129,6 +141,11 @@ impl Family {
             Self::Sm90Attention(tiling) => Some(tiling),
             Self::Combine => None,
         }
+    }
+
+    /// Whether it can run in [`Order::Paired`](crate::schedule::Order::Paired).
+    pub const fn shares_loads(self) -> bool {
+        matches!(self, Self::Sm90Attention(tiling) if tiling.panels > 1 && tiling.qk_dim % 128 == 0)
     }
 
     /// Its threads and shared memory.

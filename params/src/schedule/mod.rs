@@ -60,6 +60,8 @@ pub struct Schedule {
     pub piece_dim: u32,
     /// The height of a TMA box of keys; see [`run_rows`](crate::args::run_rows).
     pub run_rows: u32,
+    /// Whether only one tile reads each key, so that L2 need not keep it.
+    pub reads_keys_once: bool,
 }
 
 /// Where the pieces of one tile lie.

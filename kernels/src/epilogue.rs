@@ -1,0 +1,137 @@
+//! From a finished row to global memory.
+
+use fmha_params::args::{Args, Outputs, Rows};
+use fmha_params::schedule::{Schedule, Work};
+
+use crate::ptx::{global, math, warp};
+use crate::scores::per_head;
+use crate::softmax::Totals;
+
+/// A query row's place in its tile.
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// Counted from the tile's first token. Past every tile's last for a row that only pads its panel.
+    pub token: u32,
+    /// Counted from the tile's first head.
+    pub head: u32,
+}
+
+impl Row {
+    /// Row `row` of panel `panel`.
+    pub fn new(schedule: &Schedule, panel: u32, row: u32) -> Self {
+        let (token, head) = (row / schedule.tile_heads, row % schedule.tile_heads);
+        let is_padding = token >= schedule.panel_tokens;
+        Self { token: if is_padding { schedule.tile_tokens } else { panel * schedule.panel_tokens + token }, head }
+    }
+}
+
+/// Where a row's channels go, and how.
+#[derive(Clone, Copy)]
+pub struct Target {
+    address: u64,
+    /// How many channels are stored: none for a row that does not exist.
+    channels: u32,
+    /// What the accumulator must be multiplied by first.
+    pub factor: f32,
+    /// Whether they are stored as `f32`. The same for all rows of a tile.
+    pub is_f32: bool,
+}
+
+impl Target {
+    /// Concludes `row` of `work`: as part of a piece if the tile was cut, and else as a result.
+    /// Of the lanes that share the row, the one with `leader` stores its statistics.
+    pub fn of_work(args: &Args, work: &Work, row: Row, totals: Totals, leader: bool) -> Self {
+        let channels = if row.token < work.tokens { args.v.dim } else { 0 };
+        let mut target = if work.slot == Work::WHOLE {
+            let place = [work.q_outer, work.token + row.token, work.head + row.head];
+            Self::of_result(&args.outputs, place, channels, totals, leader)
+        } else {
+            let schedule = &args.schedule;
+            let address = schedule.piece_row_at(work.slot, row.token * schedule.tile_heads + row.head);
+            Self::of_piece(address, schedule.piece_dim, channels, totals, leader)
+        };
+        target.factor *= per_head(args.v.scale, work.kv_head, 1.0);
+        target
+    }
+
+    /// Concludes the row of a piece at `address`, in the workspace. Its totals follow its `dim` channels.
+    pub fn of_piece(address: u64, dim: u32, channels: u32, totals: Totals, leader: bool) -> Self {
+        let words = [totals.max, totals.sum].map(f32::to_bits);
+        // SAFETY: the workspace has room for every row that exists, and only those have channels.
+        unsafe { global::store_if(leader & (channels != 0), address + 4 * u64::from(dim), words) };
+        Self { address, channels, factor: 1.0, is_f32: true }
+    }
+
+    /// Concludes the result at `[outer, token, head]`. If that row does not exist, `channels` must be 0.
+    pub fn of_result(
+        outputs: &Outputs,
+        [outer, token, head]: [u32; 3],
+        channels: u32,
+        totals: Totals,
+        leader: bool,
+    ) -> Self {
+        let Totals { max, sum } = totals;
+        let store = |tensor: Rows, value: f32| {
+            if tensor.exists() {
+                // SAFETY: the plan has checked that the tensor has a value for every row that exists.
+                unsafe { global::store_if(leader & (channels != 0), tensor.at(outer, token, head), [value.to_bits()]) }
+            }
+        };
+        store(outputs.lse, max + math::ln(sum));
+        store(outputs.row_max, max);
+        store(outputs.row_sum, sum);
+
+        let is_f32 = outputs.unnormalised;
+        let sink = per_head(outputs.sink, head, f32::NEG_INFINITY);
+        let inverse = if sum == 0.0 { 0.0 } else { math::reciprocal(sum + math::exp(sink - max)) };
+        Self {
+            address: outputs.out.at(outer, token, head),
+            channels,
+            factor: if is_f32 { 1.0 } else { inverse },
+            is_f32,
+        }
+    }
+
+    /// Stores `f32` channels from `column` on, which is a multiple of their number.
+    pub fn store_f32<const N: usize>(&self, column: u32, values: [f32; N]) {
+        let address = self.address + 4 * u64::from(column);
+        // SAFETY: the row has `channels` channels, a multiple of 8, and is aligned to 16 bytes.
+        unsafe { global::store_if(column < self.channels, address, values.map(f32::to_bits)) }
+    }
+
+    /// Stores packed pairs of channels from `column` on, which is a multiple of their number.
+    pub fn store_packed<const N: usize>(&self, column: u32, pairs: [u32; N]) {
+        // SAFETY: as for `store_f32`.
+        unsafe { global::store_if(column < self.channels, self.address + 2 * u64::from(column), pairs) }
+    }
+}
+
+/// Stores an accumulator in the [`Quad`](crate::fragment::Quad) layout, already scaled, from `first_column` on.
+pub fn store_quad<const N: usize>(output: &[f32; N], targets: &[Target; 2], first_column: u32) {
+    let in_quad = warp::lane() % 4;
+    let pair = |group: usize, row: usize| [output[4 * group + 2 * row], output[4 * group + 2 * row + 1]];
+    if targets[0].is_f32 {
+        for i in 0..N / 2 {
+            let (group, row) = (i / 2, i % 2);
+            targets[row].store_f32(first_column + 8 * group as u32 + 2 * in_quad, pair(group, row));
+        }
+    } else {
+        for i in 0..N / 8 {
+            let (group, row) = (i / 2 * 4, i % 2);
+            let pairs = [0, 1, 2, 3].map(|next| pair(group + next, row)).map(|[low, high]| math::pack(low, high));
+            targets[row].store_packed(first_column + 8 * (group as u32 + in_quad), transpose_in_quad(pairs));
+        }
+    }
+}
+
+/// Trades a pair from each of four column groups for one whole group, so that a lane stores 16 bytes at once.
+fn transpose_in_quad(mut words: [u32; 4]) -> [u32; 4] {
+    for (bit, low) in [(1, 0), (1, 2), (2, 0), (2, 1)] {
+        let (is_upper, high) = (warp::lane() & bit != 0, low + bit as usize);
+        let (a, b) = (words[low], words[high]);
+        let received = warp::exchange(if is_upper { a } else { b }, bit);
+        words[low] = if is_upper { received } else { a };
+        words[high] = if is_upper { b } else { received };
+    }
+    words
+}

@@ -1,0 +1,44 @@
+//! The threads of one CTA.
+
+/// This thread's number in its CTA.
+pub fn thread() -> u32 {
+    pure!(reg32: "mov.u32 {}, %tid.x;")
+}
+
+/// Waits for every thread of the CTA.
+pub fn sync() {
+    // SAFETY: it touches no memory.
+    unsafe { ordered!("bar.sync 0;") }
+}
+
+/// One of the CTA's hardware barriers 1 to 15, at which `THREADS` threads meet.
+#[derive(Clone, Copy)]
+pub struct NamedBarrier<const THREADS: u32>(pub u32);
+
+impl<const THREADS: u32> NamedBarrier<THREADS> {
+    /// Arrives, and waits for the others.
+    pub fn sync(self) {
+        // SAFETY: it touches no memory.
+        unsafe { ordered!("bar.sync {}, {};", in(reg32) self.0, const THREADS) }
+    }
+
+    /// Arrives and goes on.
+    pub fn arrive(self) {
+        // SAFETY: it touches no memory.
+        unsafe { ordered!("bar.arrive {}, {};", in(reg32) self.0, const THREADS) }
+    }
+}
+
+/// Gives this warpgroup's registers beyond `COUNT` a thread to the CTA's pool.
+#[cfg(not(arch = "sm80"))]
+pub fn release_registers<const COUNT: u32>() {
+    // SAFETY: the assembler keeps the code that follows within the count.
+    unsafe { ordered!("setmaxnreg.dec.sync.aligned.u32 {};", const COUNT) }
+}
+
+/// Waits until the pool can raise this warpgroup's registers to `COUNT` a thread.
+#[cfg(not(arch = "sm80"))]
+pub fn claim_registers<const COUNT: u32>() {
+    // SAFETY: the assembler keeps the code that follows within the count.
+    unsafe { ordered!("setmaxnreg.inc.sync.aligned.u32 {};", const COUNT) }
+}

@@ -1,0 +1,66 @@
+//! Global memory, in aligned groups of 1, 2 or 4 words.
+//!
+//! Loads are never `.nc`: the assembler may lift those above the wait for the kernel that writes their data.
+
+/// Loads `N` words.
+///
+/// # Safety
+/// They must lie in a tensor of the call, aligned to their size.
+pub unsafe fn load<const N: usize>(address: u64) -> [u32; N] {
+    let [mut a, mut b, mut c, mut d] = [0u32; 4];
+    // SAFETY: the caller's promise.
+    unsafe {
+        match N {
+            1 => ordered!("ld.global.b32 {}, [{}];", out(reg32) a, in(reg64) address),
+            2 => ordered!("ld.global.v2.b32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg64) address),
+            4 => ordered!(
+                "ld.global.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address
+            ),
+            _ => const { assert!(matches!(N, 1 | 2 | 4)) },
+        }
+    }
+    core::array::from_fn(|i| [a, b, c, d][i])
+}
+
+/// Loads one `f32`.
+///
+/// # Safety
+/// As for [`load`].
+pub unsafe fn load_f32(address: u64) -> f32 {
+    // SAFETY: the caller's promise.
+    f32::from_bits(unsafe { load::<1>(address) }[0])
+}
+
+/// Stores `words` in the lanes with `condition`.
+///
+/// # Safety
+/// In those lanes they must lie in an output of the call or its workspace, aligned to their size.
+pub unsafe fn store_if<const N: usize>(condition: bool, address: u64, words: [u32; N]) {
+    let [a, b, c, d] = core::array::from_fn(|i| words[i % N]);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match N {
+            1 => only_if!(condition, "st.global.b32 [{1}], {2};", in(reg64) address, in(reg32) a),
+            2 => {
+                only_if!(condition, "st.global.v2.b32 [{1}], {{{2}, {3}}};", in(reg64) address, in(reg32) a, in(reg32) b)
+            }
+            4 => only_if!(
+                condition, "st.global.v4.b32 [{1}], {{{2}, {3}, {4}, {5}}};",
+                in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
+            ),
+            _ => const { assert!(matches!(N, 1 | 2 | 4)) },
+        }
+    }
+}
+
+/// In the lanes with `condition`, adds one to a counter and returns its old value. The others get 0.
+///
+/// # Safety
+/// The counter must lie in the call's workspace.
+pub unsafe fn increment_if(condition: bool, address: u64) -> u32 {
+    let mut old = 0;
+    // SAFETY: the caller's promise.
+    unsafe { only_if!(condition, "atom.global.add.u32 {1}, [{2}], 1;", inout(reg32) old, in(reg64) address) };
+    old
+}

@@ -1,0 +1,49 @@
+//! Arithmetic.
+
+use core::f32::consts::{LN_2, LOG2_E};
+
+/// `a * b + c`, rounded once.
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    pure!(reg32: "fma.rn.f32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c)
+}
+
+/// `2^x`, to 2 units in the last place.
+pub fn exp2(x: f32) -> f32 {
+    pure!(reg32: "ex2.approx.ftz.f32 {}, {};", in(reg32) x)
+}
+
+/// `e^x`.
+pub fn exp(x: f32) -> f32 {
+    exp2(x * LOG2_E)
+}
+
+/// The natural logarithm; minus infinity for 0.
+pub fn ln(x: f32) -> f32 {
+    let binary: f32 = pure!(reg32: "lg2.approx.ftz.f32 {}, {};", in(reg32) x);
+    binary * LN_2
+}
+
+/// `1 / x`, to 1 unit in the last place.
+pub fn reciprocal(x: f32) -> f32 {
+    pure!(reg32: "rcp.approx.ftz.f32 {}, {};", in(reg32) x)
+}
+
+/// `cap * tanh(y ln(2) / 2)`, to about 3e-6 of its value. The hardware's own tanh is good to 5e-4, which a softcap of
+/// 50 would make 0.025 of a score.
+pub fn capped(y: f32, cap: f32) -> f32 {
+    const UNIT: f32 = LN_2 / 2.0;
+    let near_zero = y * fma(y * y, cap * (-UNIT * UNIT * UNIT / 3.0), cap * UNIT);
+    let elsewhere = cap * fma(reciprocal(exp2(y) + 1.0), -2.0, 1.0);
+    if y.abs() < 0.18 { near_zero } else { elsewhere }
+}
+
+/// Rounds two values to the kernel's element type, `low` into the low half.
+pub fn pack(low: f32, high: f32) -> u32 {
+    pure!(reg32: concat!("cvt.rn.", env!("FMHA_ELEMENT"), "x2.f32 {}, {}, {};"), in(reg32) high, in(reg32) low)
+}
+
+/// [`pack`] for neighbouring pairs; `HALF` is half of `N`.
+pub fn pack_all<const N: usize, const HALF: usize>(values: &[f32; N]) -> [u32; HALF] {
+    const { assert!(N == 2 * HALF) };
+    core::array::from_fn(|i| pack(values[2 * i], values[2 * i + 1]))
+}

@@ -1,0 +1,41 @@
+//! Shared memory, by 32-bit addresses. A wrong address traps or spoils this CTA's own data; it reaches nothing else.
+
+core::arch::global_asm!(".extern .shared .align 1024 .b8 shared_memory[];");
+
+/// Where the CTA's shared memory starts.
+pub fn base() -> u32 {
+    pure!(reg32: "mov.u32 {}, shared_memory;")
+}
+
+/// Loads one word.
+pub fn load(address: u32) -> u32 {
+    let word;
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe { ordered!("ld.shared.b32 {}, [{}];", out(reg32) word, in(reg32) address) };
+    word
+}
+
+/// Stores one word in the lanes with `condition`.
+pub fn store_if(condition: bool, address: u32, word: u32) {
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe { only_if!(condition, "st.shared.b32 [{1}], {2};", in(reg32) address, in(reg32) word) }
+}
+
+/// Stores four 8 x 8 matrices of a warp's fragment. Lane `l` gives the address of row `l % 8` of matrix `l / 8`.
+#[cfg(not(arch = "sm80"))]
+pub fn store_matrices(address: u32, [a, b, c, d]: [u32; 4]) {
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe {
+        ordered!(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
+            in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
+        )
+    }
+}
+
+/// Makes this thread's stores visible to TMA and the tensor cores. It goes between the stores and the signal.
+#[cfg(not(arch = "sm80"))]
+pub fn fence_for_async() {
+    // SAFETY: it only orders accesses.
+    unsafe { ordered!("fence.proxy.async.shared::cta;") }
+}

@@ -1,0 +1,60 @@
+//! What the 32 lanes of a warp do together. All of them must make the same call.
+
+/// This thread's number in its warp.
+pub fn lane() -> u32 {
+    super::cta::thread() % 32
+}
+
+/// This warp's number in its CTA.
+pub fn index() -> u32 {
+    uniform(super::cta::thread() / 32)
+}
+
+macro_rules! collective {
+    ($template:expr, $($operands:tt)*) => {{
+        let result;
+        // SAFETY: it reads and writes registers only.
+        unsafe { core::arch::asm!($template, out(reg32) result, $($operands)*, options(nomem, nostack)) };
+        result
+    }};
+}
+
+/// The `value` of lane `source`.
+pub fn from_lane(value: u32, source: u32) -> u32 {
+    collective!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", in(reg32) value, in(reg32) source)
+}
+
+/// A value that all lanes share, in a form from which the assembler can tell that they do.
+pub fn uniform(value: u32) -> u32 {
+    from_lane(value, 0)
+}
+
+/// The `value` of the lane whose number differs from this one's in the bits of `mask`.
+pub fn exchange(value: u32, mask: u32) -> u32 {
+    collective!("shfl.sync.bfly.b32 {}, {}, {}, 31, -1;", in(reg32) value, in(reg32) mask)
+}
+
+/// Folds `value` over each aligned group of `LANES` lanes; every lane gets its group's result.
+pub fn reduce<const LANES: u32>(value: f32, fold: impl Fn(f32, f32) -> f32) -> f32 {
+    (0..LANES.ilog2()).fold(value, |value, step| fold(value, f32::from_bits(exchange(value.to_bits(), 1 << step))))
+}
+
+/// The sum of `value` over all lanes.
+pub fn sum(value: u32) -> u32 {
+    collective!("redux.sync.add.u32 {}, {}, -1;", in(reg32) value)
+}
+
+/// Whether `condition` holds in any lane.
+pub fn any(condition: bool) -> bool {
+    let any: u32 = collective!(
+        "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.any.pred p, p, -1; selp.u32 {0}, 1, 0, p; }}",
+        in(reg32) u32::from(condition)
+    );
+    any != 0
+}
+
+/// Waits for all lanes, and orders their memory accesses.
+pub fn sync() {
+    // SAFETY: it touches no memory.
+    unsafe { ordered!("bar.warp.sync -1;") }
+}

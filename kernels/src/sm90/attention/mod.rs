@@ -1,0 +1,125 @@
+//! Hopper attention over dense, ragged or paged keys, for heads of up to 256 channels. It serves prefill and decode.
+//!
+//! | Warps | Role | Fills | Reads |
+//! |---|---|---|---|
+//! | 0 | walks the schedule and loads Q | `works`, `queries` | |
+//! | 1 | loads K | `keys` | `works` |
+//! | 2 | loads V | `values` | `works` |
+//! | 4 to 7, 8 to 11, ... | one warpgroup for each panel: [`compute`] | the output | all four rings |
+//!
+//! A CTA stays on its SM until the schedule is exhausted. Shared memory is laid out by [`SharedPlan`].
+
+mod compute;
+
+use fmha_params::args::{Args, Maps, Storage};
+use fmha_params::schedule::Order;
+use fmha_params::sm90::{CONTROL_BYTES, SharedPlan};
+use fmha_params::variant::Tiling;
+
+use crate::ptx::{barrier, cluster, cta, grid, shared, warp};
+use crate::ring::{Ring, STAGE_BARRIER_BYTES};
+use crate::schedule::SharedWork;
+use crate::source::tma::{BlockLoader, schedule_and_load_queries};
+use crate::tile::{Shared, Tile};
+
+const TILING: Tiling = crate::VARIANT.family.tiling().unwrap();
+const PLAN: SharedPlan = SharedPlan::new(TILING);
+const PANELS: u32 = TILING.panels;
+const KEYS: u32 = TILING.keys;
+
+/// The tile that is ending, the one that is starting, and two that the loads may have reached.
+const WORK_STAGES: u32 = 4;
+
+/// Registers for a thread that loads and for one that computes. With one panel there is no need to trade.
+const REGISTERS: [u32; 2] = if PANELS == 3 { [32, 160] } else { [40, 232] };
+
+type QueryTile = Tile<64, { TILING.qk_dim }>;
+type KeyTile = Tile<KEYS, { TILING.qk_dim }>;
+type ValueTile = Tile<KEYS, { TILING.v_dim }>;
+
+/// Everything that passes between the roles.
+#[derive(Clone, Copy)]
+struct Rings {
+    works: Ring<SharedWork>,
+    /// Stage `p` is panel `p`'s.
+    queries: Ring<QueryTile>,
+    keys: Ring<KeyTile>,
+    /// When K is V this is `keys` again, and only this end gives stages back.
+    values: Ring<ValueTile>,
+    keys_are_values: bool,
+    /// How many CTAs share the loads of K and V.
+    ctas: u32,
+}
+
+impl Rings {
+    fn new(args: &Args) -> Self {
+        const STAGES: u32 = WORK_STAGES + PANELS + 2 * TILING.stages;
+        const { assert!(STAGES * STAGE_BARRIER_BYTES + WORK_STAGES * SharedWork::BYTES <= CONTROL_BYTES) };
+        let base = shared::base();
+        let barriers = |stage: u32| base + PLAN.control + stage * STAGE_BARRIER_BYTES;
+
+        let keys_are_values = TILING.takes_keys_as_values() && args.v.storage == Storage::SameAsKeys;
+        let (stages, skipped) = if keys_are_values { (2 * TILING.stages, 0) } else { (TILING.stages, TILING.stages) };
+        Self {
+            works: Ring::new(barriers(STAGES), barriers(0), WORK_STAGES),
+            queries: Ring::new(base + PLAN.queries, barriers(WORK_STAGES), PANELS),
+            keys: Ring::new(base + PLAN.keys, barriers(WORK_STAGES + PANELS), stages),
+            values: Ring::new(
+                base + PLAN.keys + skipped * KeyTile::BYTES,
+                barriers(WORK_STAGES + PANELS + skipped),
+                stages,
+            ),
+            keys_are_values,
+            ctas: if crate::VARIANT.family.shares_loads() && args.schedule.order == Order::Paired { 2 } else { 1 },
+        }
+    }
+
+    /// Every warp that reads a stage gives it back for itself.
+    fn init(&self) {
+        let loaders = if self.keys_are_values { 1 } else { 2 };
+        self.works.init(1, 4 * PANELS + loaders);
+        self.queries.init(1, 4);
+        self.keys.init(1, 4 * PANELS * self.ctas);
+        if !self.keys_are_values {
+            self.values.init(1, 4 * PANELS * self.ctas);
+        }
+        barrier::publish_barriers();
+    }
+}
+
+crate::entry!(|maps: &Maps, args: Args| {
+    let rings = Rings::new(&args);
+    if cta::thread() == 0 {
+        rings.init();
+    }
+    if rings.ctas == 1 {
+        cta::sync()
+    } else {
+        cluster::sync()
+    }
+    grid::let_next_kernel_start();
+
+    let warp = warp::index();
+    if warp < 4 {
+        if PANELS > 1 {
+            cta::release_registers::<{ REGISTERS[0] }>();
+        }
+        load(maps, &args, rings, warp);
+    } else {
+        if PANELS > 1 {
+            cta::claim_registers::<{ REGISTERS[1] }>();
+        }
+        compute::run(maps, &args, rings, warp / 4 - 1);
+    }
+});
+
+fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
+    match warp {
+        0 => schedule_and_load_queries(maps, args, KEYS, PANELS, rings.works.producer(), rings.queries.producer()),
+        1 => BlockLoader::keys(maps, args, rings.keys_are_values).run(rings.works.consumer(), rings.keys.producer()),
+        2 if !rings.keys_are_values => {
+            BlockLoader::values(maps, args).run(rings.works.consumer(), rings.values.producer())
+        }
+        _ => {}
+    }
+}

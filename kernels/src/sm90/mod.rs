@@ -1,0 +1,6 @@
+//! Hopper: TMA loads, and `wgmma` products issued by whole warpgroups.
+
+#[cfg(family = "attention")]
+mod attention;
+pub mod mma;
+pub mod output;

@@ -1,0 +1,30 @@
+//! How queries, keys and values get from global to shared memory.
+
+use fmha_params::args::{Args, Memory};
+use fmha_params::schedule::Work;
+
+use crate::schedule::ThisWarp;
+
+#[cfg(not(arch = "sm80"))]
+pub mod tma;
+
+/// Where a key lies in K and V.
+#[derive(Clone, Copy)]
+pub struct KeyPlace {
+    /// Its page, or its index in the batch. A page number comes from the device, and may be any value.
+    pub outer: u32,
+    /// Its index in the token dimension.
+    pub token: u32,
+}
+
+impl KeyPlace {
+    /// The place of `key`, which must lie below `work.seen.end`, as that bounds the page table.
+    pub fn of(args: &Args, work: &Work, key: u32) -> Self {
+        let pages = &args.pages;
+        if pages.table == 0 {
+            return Self { outer: work.kv_outer, token: work.key_offset + key };
+        }
+        let row = pages.table + u64::from(work.kv_outer) * pages.table_stride;
+        Self { outer: ThisWarp.read(row, key / pages.size) as u32, token: key % pages.size }
+    }
+}

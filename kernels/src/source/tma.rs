@@ -1,0 +1,160 @@
+//! The loading roles of the kernels that use TMA. Each is one warp.
+
+use fmha_params::args::{Args, KeyMaps, Maps, piece_rows};
+use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
+use fmha_params::schedule::{Order, Work};
+
+use super::KeyPlace;
+use crate::ptx::barrier::Barrier;
+use crate::ptx::tma::{Map, Reuse};
+use crate::ptx::{cluster, grid, warp};
+use crate::ring::{Consumer, Producer};
+use crate::schedule::{SharedWork, ThisWarp, start_walk};
+use crate::tile::{Shared, Tile};
+
+/// The coordinates of one slab of a panel, in Q and in the output.
+pub fn panel_box(args: &Args, work: &Work, panel: u32, slab: u32) -> [u32; 4] {
+    [slab * SLAB_COLUMNS, work.head, work.token + panel * args.schedule.panel_tokens, work.q_outer]
+}
+
+/// Walks the schedule in blocks of `keys`, tells the other roles of each tile, and loads its `panels` of Q.
+pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
+    maps: &Maps,
+    args: &Args,
+    keys: u32,
+    panels: u32,
+    mut works: Producer<SharedWork>,
+    mut queries: Producer<Tile<ROWS, DIM>>,
+) {
+    let (map, leader) = (Map::new(&maps.q), warp::lane() == 0);
+    let slabs = Tile::<ROWS, DIM>::SLABS;
+    map.warm();
+    let mut walk = start_walk(args, keys);
+    loop {
+        let work = walk.next(args, ThisWarp);
+        // Every other role waits for this one, so one wait covers them all.
+        grid::wait_for_earlier_kernels();
+        let (slot, published) = works.acquire();
+        slot.write(work);
+        published.arrive_if(leader);
+        if work.is_end() {
+            return;
+        }
+        // Q's buffers come free only just before they are needed again, so its way from DRAM starts now.
+        if warp::lane() < panels * slabs {
+            map.prefetch(panel_box(args, &work, warp::lane() / slabs, warp::lane() % slabs));
+        }
+        for panel in 0..panels {
+            let (tile, full) = queries.acquire();
+            full.expect_if(leader, args.schedule.panel_tokens * args.schedule.tile_heads * slabs * ROW_BYTES);
+            if warp::lane() < slabs {
+                let slab = warp::lane();
+                map.load(panel_box(args, &work, panel, slab), tile.slab_row(slab, 0), full, Reuse::Never);
+            }
+        }
+    }
+}
+
+/// Loads blocks of K or of V.
+#[derive(Clone, Copy)]
+pub struct BlockLoader<'a> {
+    args: &'a Args,
+    maps: &'a KeyMaps,
+    /// A weight of zero does not hide a NaN in V, so rows of V that nobody sees must arrive as zeros.
+    zeroes_unseen: bool,
+}
+
+impl<'a> BlockLoader<'a> {
+    /// The loader of K, which may be V too.
+    pub fn keys(maps: &'a Maps, args: &'a Args, are_values: bool) -> Self {
+        Self { args, maps: &maps.k, zeroes_unseen: are_values }
+    }
+
+    /// The loader of V.
+    pub fn values(maps: &'a Maps, args: &'a Args) -> Self {
+        Self { args, maps: &maps.v, zeroes_unseen: true }
+    }
+
+    /// The whole role: fills `ring` with every block of every tile.
+    pub fn run<const KEYS: u32, const DIM: u32>(
+        self,
+        mut works: Consumer<SharedWork>,
+        mut ring: Producer<Tile<KEYS, DIM>>,
+    ) {
+        Map::new(&self.maps.run).warm();
+        loop {
+            let held = works.wait();
+            let work = held.buffer.read();
+            warp::sync();
+            held.release();
+            if work.is_end() {
+                break;
+            }
+            for block in work.blocks.start..work.blocks.end {
+                let (tile, full) = ring.acquire();
+                self.load(&work, block, tile, full);
+            }
+        }
+        if self.args.schedule.order == Order::Paired {
+            ring.drain();
+        }
+    }
+
+    /// Starts the copies of one block, which complete `full`. The lanes share out its boxes.
+    pub fn load<const KEYS: u32, const DIM: u32>(self, work: &Work, block: u32, tile: Tile<KEYS, DIM>, full: Barrier) {
+        full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
+        let first = block * KEYS;
+        let in_pieces = self.zeroes_unseen && self.has_unseen_rows(work, first, KEYS);
+        let run_rows = self.args.schedule.run_rows;
+        let (height, map) =
+            if in_pieces { (piece_rows(run_rows), &self.maps.piece) } else { (run_rows, &self.maps.run) };
+
+        let mut start = warp::lane() * height;
+        while start < KEYS {
+            let seen = work.seen.overlap(first + start, height);
+            let straddles = in_pieces && seen != 0 && seen != height;
+            let (step, map) = if straddles { (1, &self.maps.row) } else { (height, map) };
+            let mut row = start;
+            while row < start + height {
+                let is_seen = work.seen.overlap(first + row, step) != 0;
+                let place = if is_seen { KeyPlace::of(self.args, work, first + row) } else { NOWHERE };
+                self.copy_rows(Map::new(map), place, work.kv_head, tile, row, full);
+                row += step;
+            }
+            start += 32 * height;
+        }
+    }
+
+    /// Rows past the end of the tensor do not count: TMA makes zeros of them by itself.
+    fn has_unseen_rows(self, work: &Work, first: u32, keys: u32) -> bool {
+        let stored = if self.args.pages.table == 0 { self.args.batch.kv_tokens - work.key_offset } else { u32::MAX };
+        work.seen.overlap(first, keys) != keys.min(stored.saturating_sub(first))
+    }
+
+    /// Copies one box of each slab. The CTAs of a pair take every other slab, for both.
+    fn copy_rows<const KEYS: u32, const DIM: u32>(
+        self,
+        map: Map,
+        place: KeyPlace,
+        head: u32,
+        tile: Tile<KEYS, DIM>,
+        row: u32,
+        full: Barrier,
+    ) {
+        let (schedule, slabs) = (&self.args.schedule, Tile::<KEYS, DIM>::SLABS);
+        let source = |slab: u32| [slab * SLAB_COLUMNS, place.token, head, place.outer];
+        if slabs % 2 == 0 && schedule.order == Order::Paired {
+            for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
+                map.load_for_pair(source(slab), tile.slab_row(slab, row), full);
+            }
+        } else {
+            let reuse = if schedule.reads_keys_once { Reuse::Never } else { Reuse::Likely };
+            for slab in 0..slabs {
+                map.load(source(slab), tile.slab_row(slab, row), full, reuse);
+            }
+        }
+    }
+}
+
+/// Out of range in every tensor.
+const NOWHERE: KeyPlace = KeyPlace { outer: u32::MAX, token: 0 };

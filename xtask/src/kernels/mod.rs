@@ -1,0 +1,99 @@
+//! From the kernels' Rust source to the bundles: rustc, a finishing pass over the PTX, ptxas, zstd.
+
+mod ptx;
+mod ptxas;
+mod rustc;
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use fmha_params::bundle::{self, Record};
+use fmha_params::table;
+use fmha_params::variant::{Arch, Element, Variant};
+use rayon::prelude::*;
+
+use crate::shell::{self, root};
+use crate::tools;
+use rustc::Compiler;
+
+/// All bundles together must leave the crate small enough to publish.
+const MOST_BYTES: usize = 8_000_000;
+
+/// A variant, with its index in its architecture's table.
+#[derive(Clone, Copy)]
+struct Kernel {
+    index: usize,
+    variant: Variant,
+}
+
+/// The name that rustc and ptxas know an architecture by. Blackwell's family target covers sm_100 and sm_103.
+fn target(arch: Arch) -> &'static str {
+    match arch {
+        Arch::Sm80 => "sm_80",
+        Arch::Sm90 => "sm_90a",
+        Arch::Sm100 => "sm_100f",
+    }
+}
+
+fn select(names: &[String]) -> Result<Vec<Kernel>> {
+    let all = Arch::ALL.into_iter().flat_map(|arch| table::variants(arch).enumerate());
+    let is_named = |variant: &Variant| names.is_empty() || names.iter().any(|name| variant.to_string().contains(name));
+    let kernels: Vec<_> =
+        all.filter(|(_, variant)| is_named(variant)).map(|(index, variant)| Kernel { index, variant }).collect();
+    ensure!(!kernels.is_empty(), "no kernel's name contains any of {names:?}");
+    Ok(kernels)
+}
+
+/// Compiles the kernels that `names` selects, and updates their bundles or, with `check`, compares with them.
+/// Each kernel's PTX and cubin are left in target/kernels.
+pub fn build(names: &[String], check: bool) -> Result<()> {
+    let (kernels, compiler, ptxas) = (select(names)?, Compiler::new()?, tools::ptxas()?);
+    let compile = |kernel: &Kernel| {
+        let variant = kernel.variant;
+        let text = ptx::finish(&compiler.compile(*kernel)?, variant)?;
+        ptxas::assemble(&ptxas, variant, &text)
+    };
+    let records: Vec<_> = kernels
+        .par_iter()
+        .with_max_len(1)
+        .map(|kernel| compile(kernel).with_context(|| format!("cannot build {}", kernel.variant)))
+        .collect();
+    let failures =
+        records.iter().filter_map(|record| record.as_ref().err()).inspect(|error| eprintln!("{error:#}")).count();
+    ensure!(failures == 0, "{failures} of {} kernels failed to build", kernels.len());
+    let fresh: Vec<u8> = records.into_iter().flatten().flatten().collect();
+
+    let mut total = 0;
+    for arch in Arch::ALL {
+        let path = root().join(format!("host/bundles/{}.bundle", arch.name()));
+        let old = fs::read(&path).unwrap_or_default();
+        let find = |variant: Variant| {
+            bundle::records(&fresh)
+                .chain(bundle::records(&old))
+                .find(|record| record.name == variant.to_string().as_bytes())
+        };
+        let new: Vec<u8> = table::variants(arch).filter_map(find).flat_map(Record::bytes).collect();
+        total += new.len();
+        if check {
+            ensure!(new == old, "{} is stale: run `cargo xtask build` and commit it", path.display());
+        } else {
+            shell::write(&path, &new)?;
+        }
+    }
+    ensure!(total <= MOST_BYTES, "the bundles take {total} bytes, and may take {MOST_BYTES}");
+    eprintln!(
+        "{} kernels {}; the bundles take {total} bytes",
+        kernels.len(),
+        if check { "are up to date" } else { "built" }
+    );
+    Ok(())
+}
+
+/// Runs clippy once for each source that `names` selects. Kernels that differ only in constants share theirs.
+pub fn lint(names: &[String]) -> Result<()> {
+    let (mut kernels, compiler) = (select(names)?, Compiler::new()?);
+    let source = |kernel: &Kernel| (kernel.variant.arch.name(), kernel.variant.family.name());
+    kernels.sort_by_key(|kernel| (source(kernel), kernel.variant.element != Element::Bf16));
+    kernels.dedup_by_key(|kernel| source(kernel));
+    kernels.par_iter().try_for_each(|kernel| compiler.lint(*kernel))
+}

@@ -1,0 +1,56 @@
+//! Adds to rustc's PTX what Rust cannot yet say, and refuses what would make a kernel slow.
+
+use anyhow::{Context, Result, ensure};
+use fmha_params::variant::Variant;
+
+/// Drops comments and gives the entry its launch bounds, and its tensor maps their alignment.
+pub fn finish(ptx: &str, variant: Variant) -> Result<String> {
+    let lines =
+        ptx.lines().map(|line| line.split("//").next().unwrap_or_default().trim()).filter(|line| !line.is_empty());
+    let mut code: String = lines.flat_map(|line| [line, "\n"]).collect();
+    ensure!(!code.contains(".func"), "a function was not inlined");
+    ensure!(
+        !code.contains(".local"),
+        "an array is in local memory: it has an index that is not a constant, or a loop that was not unrolled"
+    );
+
+    if code.contains(".tensor.") {
+        let maps = format!(".align 16 .b8 {variant}_param_0[");
+        ensure!(code.contains(&maps), "the kernel uses TMA, but its first parameter cannot hold tensor maps");
+        code = code.replacen(&maps, &maps.replacen("16", "64", 1), 1);
+    }
+    let entry = code.find(&format!(".entry {variant}(")).context("the kernel has no entry point")?;
+    let body = entry + code[entry..].find("\n{").context("the entry point has no body")?;
+    let footprint = variant.family.footprint();
+    Ok(format!(
+        "{}\n.maxntid {}\n.minnctapersm {}{}",
+        &code[..body],
+        footprint.threads,
+        footprint.ctas_per_sm,
+        &code[body..]
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use fmha_params::variant::{Arch, Element, Family};
+
+    use super::*;
+
+    const VARIANT: Variant = Variant { arch: Arch::Sm90, family: Family::Combine, element: Element::F16 };
+
+    #[test]
+    fn the_entry_gets_its_bounds() {
+        let finished = finish(".visible .entry sm90_combine_f16(\n) // why\n{\n\tret;\n}", VARIANT).unwrap();
+        assert_eq!(finished, ".visible .entry sm90_combine_f16(\n)\n.maxntid 128\n.minnctapersm 1\n{\nret;\n}\n");
+    }
+
+    #[test]
+    fn a_missing_entry_a_call_and_local_memory_are_refused() {
+        let entry = ".entry sm90_combine_f16()\n{\n}";
+        for ptx in [".entry other()\n{\n}".into(), format!(".func f()\n{entry}"), format!("{entry}\n.local .b8 a[4];")]
+        {
+            assert!(finish(&ptx, VARIANT).is_err(), "{ptx}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Rust to PTX, with rustc's own NVPTX back end.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::{Kernel, target};
+use crate::shell::{self, Run, root};
+use crate::tools;
+
+const TRIPLE: &str = "nvptx64-nvidia-cuda";
+
+/// Knows where the GPU's builds of `core` and `fmha-params` are.
+pub struct Compiler {
+    sysroot: PathBuf,
+    out: PathBuf,
+}
+
+impl Compiler {
+    /// Builds what the kernels depend on.
+    pub fn new() -> Result<Self> {
+        let sysroot = tools::folder().join(concat!("sysroot-", env!("CARGO_PKG_RUST_VERSION")));
+        let compiler = Self { sysroot, out: root().join("target/kernels") };
+        compiler.build_core()?;
+        let mut params = compiler.command("rustc", "fmha_params");
+        params.args(["-Ctarget-cpu=sm_80", "-Zcross-crate-inline-threshold=always", "params/src/lib.rs", "--out-dir"]);
+        params.arg(&compiler.out).run()?;
+        Ok(compiler)
+    }
+
+    /// The PTX of one kernel.
+    pub fn compile(&self, kernel: Kernel) -> Result<String> {
+        let path = self.out.join(format!("{}.s", kernel.variant));
+        let warnings = self.kernel_command("rustc", kernel).arg("--emit=asm").arg("-o").arg(&path).read()?;
+        eprint!("{warnings}");
+        Ok(fs::read_to_string(path)?)
+    }
+
+    /// Runs clippy on one kernel.
+    pub fn lint(&self, kernel: Kernel) -> Result<()> {
+        let path = self.out.join(format!("{}.rmeta", kernel.variant));
+        self.kernel_command("clippy-driver", kernel).args(["-Dwarnings", "--emit=metadata", "-o"]).arg(path).run()
+    }
+
+    /// The target ships no `core`. Nothing is linked, so an empty `compiler_builtins` serves beside it.
+    fn build_core(&self) -> Result<()> {
+        let libraries = self.sysroot.join(format!("lib/rustlib/{TRIPLE}/lib"));
+        if libraries.join("libcompiler_builtins.rlib").exists() {
+            return Ok(());
+        }
+        let build = |name: &str, source: &Path| {
+            let flags = ["-Ctarget-cpu=sm_80", "-Zforce-unstable-if-unmarked", "-Zcross-crate-inline-threshold=always"];
+            self.command("rustc", name)
+                .args(flags)
+                .args(["--cap-lints=allow", "--out-dir"])
+                .arg(&libraries)
+                .arg(source)
+                .run()
+        };
+        let (core, builtins) =
+            (tools::rust_source()?.join("core/src/lib.rs"), self.sysroot.join("compiler_builtins.rs"));
+        eprintln!("compiling `core` for the GPU");
+        shell::write(&builtins, b"#![feature(compiler_builtins)] #![compiler_builtins] #![no_std]")?;
+        build("core", &core)?;
+        build("compiler_builtins", &builtins)
+    }
+
+    fn command(&self, program: &str, name: &str) -> Command {
+        let mut command = Command::new(program);
+        // The PTX calling convention and inline assembly are unstable; this lets the pinned stable compiler use them.
+        command.current_dir(root()).env("RUSTC_BOOTSTRAP", "1");
+        command.args(["--edition=2024", "--crate-type=rlib", "--crate-name", name, "--target", TRIPLE, "--sysroot"]);
+        command.arg(&self.sysroot).args(["-Copt-level=3", "-Zunstable-options", "-Cpanic=immediate-abort"]);
+        command
+    }
+
+    fn kernel_command(&self, program: &str, Kernel { index, variant }: Kernel) -> Command {
+        let mut command = self.command(program, "fmha_kernels");
+        command
+            .env("FMHA_VARIANT", index.to_string())
+            .env("FMHA_KERNEL", variant.to_string())
+            .env("FMHA_ELEMENT", variant.element.name())
+            .arg(format!("--cfg=arch={:?}", variant.arch.name()))
+            .arg(format!("--cfg=family={:?}", variant.family.name()))
+            .arg(format!("-Ctarget-cpu={}", target(variant.arch)))
+            .arg(format!("--extern=fmha_params={}", self.out.join("libfmha_params.rlib").display()))
+            .args(["-Ccodegen-units=1", "-Zmerge-functions=disabled", "-Zcross-crate-inline-threshold=always"])
+            // An array stays in registers only if every function that sees it is inlined and every loop over it unrolled.
+            .arg("-Cllvm-args=-force-attribute=alwaysinline")
+            .arg("-Cllvm-args=-unroll-threshold=100000")
+            // Other loops stay as they are written: copies of them only fill the instruction cache.
+            .args(["-Cllvm-args=-unroll-runtime=false", "-Cllvm-args=-unroll-allow-partial=false"])
+            .args(["-Cllvm-args=-unroll-allow-peeling=false", "-Cllvm-args=-enable-nontrivial-unswitch=false"])
+            .arg("-Zmir-enable-passes=-JumpThreading")
+            // What LLVM lifts out of a loop holds a register throughout. ptxas knows when it can afford that.
+            .args(["-Cllvm-args=-opt-disable=licm", "-Cllvm-args=-disable-machine-licm"])
+            .arg("kernels/src/lib.rs");
+        command
+    }
+}
