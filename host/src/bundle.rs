@@ -1,10 +1,8 @@
-//! The embedded kernels.
-//!
-//! A bundle is a sequence of records of three fields: a kernel's name, a zstd frame of its PTX and one of its cubin.
-//! Each field follows its length, a little-endian `u32`.
+//! The embedded kernels, in the format of [`fmha_params::bundle`].
 
 use std::io::Read;
 
+use fmha_params::bundle;
 use ruzstd::decoding::StreamingDecoder;
 
 use crate::{Arch, Error, Result};
@@ -45,21 +43,15 @@ pub(crate) fn find(arch: Arch, name: &str) -> Result<Record> {
 }
 
 pub(crate) fn records(arch: Arch) -> Result<Vec<Record>> {
-    let mut rest = match arch {
+    let bundle = match arch {
         Arch::Sm80 => SM80,
         Arch::Sm90 => SM90,
         Arch::Sm100 => SM100,
     };
-    let mut records = Vec::new();
-    while !rest.is_empty() {
-        let mut field = || {
-            let length = rest.split_off(..4)?.try_into().ok()?;
-            rest.split_off(..u32::from_le_bytes(length) as usize)
-        };
-        let mut record = || Some(Record { arch, name: str::from_utf8(field()?).ok()?, ptx: field()?, cubin: field()? });
-        records.push(record().ok_or_else(|| damaged(arch, "a record is cut short"))?);
-    }
-    Ok(records)
+    let named = |bundle::Record { name, ptx, cubin }| {
+        Ok(Record { arch, name: str::from_utf8(name).map_err(|error| damaged(arch, error))?, ptx, cubin })
+    };
+    bundle::records(bundle).map(named).collect()
 }
 
 fn damaged(arch: Arch, reason: impl ToString) -> Error {

@@ -3,9 +3,11 @@
 //! An [`Operation`] is checked and then lowered. Both steps are pure, which is why the support query needs no GPU.
 //! A [`Plan`](crate::Plan) loads the kernels that the [`Lowering`] names, and hands it checked tensors to launch with.
 
+use fmha_params::variant::{Element, Family, Variant};
+
 use crate::driver::{Kernel, Queue};
 use crate::tensors::Operands;
-use crate::{Arch, Error, Layout, Result};
+use crate::{Arch, DType, Error, Layout, Result};
 
 /// What a lowering may know of the device.
 #[derive(Debug, Clone, Copy)]
@@ -16,6 +18,15 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    /// The kernel of `family` for elements of `dtype`, which is bf16 or f16.
+    pub fn variant(self, family: Family, dtype: DType) -> Variant {
+        Variant {
+            arch: self.arch.into(),
+            family,
+            element: if dtype == DType::F16 { Element::F16 } else { Element::Bf16 },
+        }
+    }
+
     pub fn unsupported(self, reason: impl Into<String>) -> Error {
         Error::Unsupported { arch: self.arch, reason: reason.into() }
     }

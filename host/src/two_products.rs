@@ -1,7 +1,9 @@
 //! The diagnostic that leaves softmax out.
 
+use fmha_params::table;
+
 use crate::lowering::{Lowering, Operation, Target, operation_methods, setters};
-use crate::{Arch, DType, Layout, Operand, Result};
+use crate::{Arch, DType, Keys, Layout, Operand, Problem, Queries, Result, attention};
 
 /// Computes `(Q K^T) K` with the loads and matrix instructions of attention, and no softmax. On a new GPU, what its
 /// wrong answer resembles names the fault.
@@ -68,6 +70,14 @@ impl Operation for TwoProducts {
     }
 
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
-        Err(target.unsupported("there is no two-products kernel"))
+        if self.weights.is_some() || self.cta_pair {
+            return Err(target.unsupported("only Blackwell has a choice of ways between the products, or CTA pairs"));
+        }
+        let mut families = table::families(target.arch.into()).iter();
+        let family = families.find(|family| family.tiling().is_some_and(|tiling| !tiling.softmax));
+        let family = family.ok_or_else(|| target.unsupported("there is no two-products kernel"))?;
+        let (queries, keys) = (Queries::Dense { batch: 1, len: Self::SIZE }, Keys::Dense { len: Self::SIZE });
+        let problem = Problem::new(DType::Bf16, 1, Self::SIZE, queries, keys).k_as_v(true).unnormalised(true).splits(1);
+        attention::lower_with(&problem, *family, target)
     }
 }

@@ -1,8 +1,118 @@
-//! Lowers attention over dense, ragged and paged keys.
+//! Lowers attention over dense, ragged and paged keys: a kernel, a schedule, and at each run their arguments.
 
+mod arguments;
+mod kernel;
+mod maps;
+mod schedule;
+
+use fmha_params::mask::Mask as DeviceMask;
+use fmha_params::schedule::{Order, Schedule};
+use fmha_params::variant::{COMBINE_WARPS, Family, Tiling, Variant};
+
+use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::lowering::{Lowering, Target};
-use crate::{Problem, Result};
+use crate::tensors::Operands;
+use crate::{Arch, Keys, Mask, Problem, Queries, Result};
 
-pub(crate) fn lower(_problem: &Problem, target: Target) -> Result<Box<dyn Lowering>> {
-    Err(target.unsupported("there is no kernel for dense, ragged or paged keys"))
+pub(crate) fn lower(problem: &Problem, target: Target) -> Result<Box<dyn Lowering>> {
+    let family = kernel::choose(problem, target)?;
+    lower_with(problem, family, target)
+}
+
+/// Lowers `problem` to a kernel that has been chosen already.
+pub(crate) fn lower_with(problem: &Problem, family: Family, target: Target) -> Result<Box<dyn Lowering>> {
+    let tiling = family.tiling().ok_or_else(|| target.unsupported("that kernel is not one for attention"))?;
+    let (schedule, ctas) = schedule::plan(problem, family, tiling, target)?;
+    let variant = target.variant(family, problem.dtype);
+    Ok(Box::new(Attention { problem: *problem, arch: target.arch, variant, tiling, schedule, ctas }))
+}
+
+struct Attention {
+    problem: Problem,
+    arch: Arch,
+    variant: Variant,
+    tiling: Tiling,
+    schedule: Schedule,
+    ctas: u32,
+}
+
+impl Attention {
+    fn combine(&self) -> Variant {
+        Variant { family: Family::Combine, ..self.variant }
+    }
+}
+
+impl Lowering for Attention {
+    fn kernel_names(&self) -> Vec<String> {
+        let combine = self.schedule.is_split().then(|| self.combine());
+        [self.variant].into_iter().chain(combine).map(|variant| variant.to_string()).collect()
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.schedule.workspace_bytes() as usize
+    }
+
+    unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
+        let mut args = arguments::of(&self.problem, self.tiling, self.schedule, tensors);
+        let maps = (self.arch != Arch::Sm80).then(|| maps::encode(queue, &self.problem, &args)).transpose()?;
+        let mut launch = Launch::of(self.variant, self.ctas);
+        match self.schedule.order {
+            Order::Paired => launch.cluster = 2,
+            Order::Tickets => {
+                // SAFETY: the counter is the start of the workspace.
+                unsafe { queue.zero(args.schedule.workspace, Schedule::COUNTER_BYTES as usize) }?;
+                // Only a kernel can be overlapped, not a memset.
+                launch.programmatic = false;
+            }
+            Order::Strided | Order::Line => {}
+        }
+        let args = parameter(&mut args);
+        // SAFETY: these are the kernels' parameters, and describe the caller's tensors.
+        unsafe {
+            match maps {
+                Some(mut maps) => queue.launch(&kernels[0], &launch, &[parameter(&mut maps), args]),
+                None => queue.launch(&kernels[0], &launch, &[args]),
+            }?;
+            if self.schedule.is_split() {
+                let ctas = (self.schedule.tiles() * self.schedule.piece_rows).div_ceil(COMBINE_WARPS);
+                queue.launch(&kernels[1], &Launch::of(self.combine(), ctas), &[args])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A number past `u32` is as good as unbounded.
+fn saturate(number: usize) -> u32 {
+    u32::try_from(number).unwrap_or(u32::MAX)
+}
+
+fn device_mask(mask: Mask) -> DeviceMask {
+    match mask {
+        Mask::None => DeviceMask::NONE,
+        Mask::Causal => DeviceMask::CAUSAL,
+        Mask::Window(keys) => DeviceMask::band(saturate(keys - 1), 0),
+        Mask::Band { left, right } => DeviceMask::band(saturate(left), saturate(right)),
+        Mask::Segmented { n_comp, swa_len, causal } => {
+            DeviceMask::segmented(saturate(n_comp), swa_len.map(saturate), causal)
+        }
+    }
+}
+
+/// The most keys that one sequence can have.
+fn most_keys(keys: Keys) -> u32 {
+    saturate(match keys {
+        Keys::Dense { len } => len,
+        Keys::Ragged { total, max_len } => total.min(max_len),
+        Keys::Paged { pages: 0, .. } | Keys::Gathered { .. } => 0,
+        Keys::Paged { page_size, max_pages, .. } => page_size * max_pages,
+    })
+}
+
+/// The extents of `q`'s outer and token dimensions.
+fn query_extents(queries: Queries) -> [u32; 2] {
+    match queries {
+        Queries::Dense { batch, len } => [batch, len].map(saturate),
+        Queries::Ragged { total, .. } => [1, saturate(total)],
+    }
 }

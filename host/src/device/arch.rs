@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use fmha_params::variant;
+
 use crate::{Result, bundle};
 
 /// A family of kernels, and of the GPUs that run it.
@@ -36,12 +38,18 @@ impl Arch {
     }
 }
 
+impl From<Arch> for variant::Arch {
+    fn from(arch: Arch) -> Self {
+        match arch {
+            Arch::Sm80 => Self::Sm80,
+            Arch::Sm90 => Self::Sm90,
+            Arch::Sm100 => Self::Sm100,
+        }
+    }
+}
+
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Sm80 => "sm80",
-            Self::Sm90 => "sm90",
-            Self::Sm100 => "sm100",
-        })
+        f.pad(variant::Arch::from(*self).name())
     }
 }

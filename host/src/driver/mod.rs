@@ -8,7 +8,7 @@ mod queue;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
 
-pub(crate) use queue::{Kernel, Launch, MAX_PARAMS, Queue, Swizzle, TensorMap, TensorMapSpec};
+pub(crate) use queue::{Kernel, Launch, MAX_PARAMS, Queue, Swizzle, TensorMap, TensorMapSpec, parameter};
 
 use crate::Result;
 use crate::bundle::Record;

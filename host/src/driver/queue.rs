@@ -1,5 +1,7 @@
 //! What a lowering launches through.
 
+use fmha_params::variant::{Arch, Footprint, Variant};
+
 use super::Driver;
 use crate::{DType, Result};
 
@@ -25,6 +27,24 @@ pub(crate) struct Launch {
     /// Lets the kernel start before the one ahead of it has ended, so it must run `griddepcontrol.wait` before it
     /// touches memory. It needs sm_90 or later.
     pub programmatic: bool,
+}
+
+impl Launch {
+    /// `ctas` CTAs of `variant`, with no clusters, started early where the architecture allows.
+    pub fn of(variant: Variant, ctas: u32) -> Self {
+        let Footprint { threads, shared_bytes, .. } = variant.family.footprint();
+        Self { grid: [ctas, 1, 1], threads, cluster: 1, shared_bytes, programmatic: variant.arch != Arch::Sm80 }
+    }
+}
+
+/// The bytes of a kernel's parameter.
+pub(crate) fn parameter<T: Copy>(value: &mut T) -> &[u8] {
+    let start = std::ptr::from_mut(value).cast::<u8>();
+    // SAFETY: for all that the compiler knows, the empty block fills in the padding, so every byte is initialised.
+    unsafe {
+        std::arch::asm!("/* {} */", in(reg) start, options(nostack, preserves_flags));
+        std::slice::from_raw_parts(start, size_of::<T>())
+    }
 }
 
 /// A `CUtensorMap`.

@@ -1,0 +1,82 @@
+//! The kernels' arguments for one run.
+
+use fmha_params::args::{self, Args, Batch, Outputs, Pages, PerHead, Rows, Storage};
+use fmha_params::schedule::Schedule;
+use fmha_params::scoring::{Scoring, Units};
+use fmha_params::variant::Tiling;
+
+use super::{device_mask, most_keys, query_extents, saturate};
+use crate::tensors::Operands;
+use crate::{Format, Keys, Mask, Operand, Problem, Queries, SinkBias};
+
+pub(super) fn of(problem: &Problem, tiling: Tiling, schedule: Schedule, tensors: &Operands) -> Args {
+    let address = |operand| tensors[operand].address;
+    let per_head = |operand| PerHead { address: address(operand), stride: 4 };
+    // Ragged tensors have no outer dimension, nor have the matrices of the two-products diagnostic.
+    let rows = |operand, is_ragged: bool| {
+        let [a, b, c, _] = tensors[operand].strides;
+        Rows { address: address(operand), strides: if is_ragged || !tiling.softmax { [0, a, b] } else { [a, b, c] } }
+    };
+    let query_rows = |operand| rows(operand, matches!(problem.queries, Queries::Ragged { .. }));
+    let cache = |operand, scale, dim| args::Operand {
+        rows: rows(operand, matches!(problem.keys, Keys::Ragged { .. })),
+        scale: per_head(scale),
+        dim: saturate(dim),
+        storage: if problem.format == Format::Fp8 { Storage::Fp8 } else { Storage::Plain },
+    };
+
+    let k = cache(Operand::K, Operand::KScale, problem.head_dim);
+    let mut v = cache(Operand::V, Operand::VScale, problem.v_dim);
+    if problem.k_as_v {
+        v = args::Operand { dim: v.dim, storage: Storage::SameAsKeys, ..k };
+    } else if problem.transposed_v {
+        v.rows.strides.swap(1, 2);
+        v.storage = Storage::Transposed;
+    }
+    let scoring = scoring(problem, address(Operand::SinkBias));
+    Args {
+        q: query_rows(Operand::Q),
+        k,
+        v,
+        outputs: Outputs {
+            out: query_rows(Operand::Out),
+            lse: query_rows(Operand::Lse),
+            row_max: query_rows(Operand::RowMax),
+            row_sum: query_rows(Operand::RowSum),
+            sink: per_head(Operand::Sink),
+            unnormalised: problem.unnormalised,
+        },
+        batch: Batch {
+            cu_seqlens_q: address(Operand::CuSeqlensQ),
+            cu_seqlens_k: address(Operand::CuSeqlensK),
+            kv_lens: address(Operand::KvLens),
+            size: saturate(problem.queries.batch()),
+            q_tokens: query_extents(problem.queries)[1],
+            kv_tokens: if let Keys::Ragged { total, .. } = problem.keys {
+                saturate(total)
+            } else {
+                most_keys(problem.keys)
+            },
+        },
+        pages: pages(problem.keys, tensors),
+        scoring,
+        units: Units::new(&scoring, k.scale.exists(), problem.unnormalised || problem.row_max),
+        mask: device_mask(problem.mask),
+        schedule: Schedule { workspace: address(Operand::Workspace), ..schedule },
+    }
+}
+
+fn scoring(problem: &Problem, bias: u64) -> Scoring {
+    Scoring {
+        bias: PerHead { address: bias, stride: if problem.sink_bias == Some(SinkBias::PerHead) { 4 } else { 0 } },
+        bias_from: if let Mask::Segmented { n_comp, .. } = problem.mask { saturate(n_comp) } else { 0 },
+        scale: problem.scale,
+        softcap: problem.softcap.unwrap_or(0.0),
+    }
+}
+
+fn pages(keys: Keys, tensors: &Operands) -> Pages {
+    let Keys::Paged { pages, page_size, .. } = keys else { return Pages::default() };
+    let table = tensors[Operand::PageTable];
+    Pages { table: table.address, table_stride: table.strides[0], size: saturate(page_size), count: saturate(pages) }
+}

@@ -1,0 +1,49 @@
+//! Chooses a kernel from the table.
+
+use fmha_params::table;
+use fmha_params::variant::{Family, Source, Tiling};
+
+use super::schedule::Packing;
+use super::{device_mask, most_keys, saturate};
+use crate::lowering::Target;
+use crate::{Format, Problem, Result};
+
+/// Of the narrowest kernels that can run `problem`, the one that should be fastest.
+pub(super) fn choose(problem: &Problem, target: Target) -> Result<Family> {
+    let families = table::families(target.arch.into()).iter().filter_map(|family| Some((*family, family.tiling()?)));
+    let best = families
+        .filter(|(_, tiling)| can_run(problem, *tiling))
+        .min_by_key(|(_, tiling)| (tiling.qk_dim + tiling.v_dim, cost(problem, *tiling)));
+    let Problem { head_dim, v_dim, .. } = problem;
+    let storage = if source(problem) == Source::Converted { " in FP8 or transposed" } else { "" };
+    let reason = || format!("there is no kernel for keys of {head_dim} channels and values of {v_dim}{storage}");
+    best.map(|(family, _)| family).ok_or_else(|| target.unsupported(reason()))
+}
+
+fn source(problem: &Problem) -> Source {
+    if problem.transposed_v || problem.format == Format::Fp8 { Source::Converted } else { Source::Direct }
+}
+
+fn can_run(problem: &Problem, tiling: Tiling) -> bool {
+    let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
+    let takes_values = if problem.k_as_v { tiling.takes_keys_as_values() } else { tiling.takes_separate_values() };
+    tiling.softmax && tiling.source == source(problem) && is_wide_enough && takes_values
+}
+
+/// A model of the time: the blocks that all tiles visit, each costing its area plus what every row and key pays once.
+///
+/// A batch-invariant call must get the same kernel whatever its sizes, so it is priced as a long prefill.
+fn cost(problem: &Problem, tiling: Tiling) -> u64 {
+    const ROW_OVERHEAD: u32 = 48;
+    const KEY_OVERHEAD: u32 = 24;
+    const LONG: u32 = 1 << 14;
+    let (tokens, keys) = if problem.batch_invariant {
+        (LONG, LONG)
+    } else {
+        (saturate(problem.queries.max_len()).max(1), most_keys(problem.keys))
+    };
+    let packing = Packing::new(problem, tiling, tokens);
+    let blocks = device_mask(problem.mask).reach(packing.tile_tokens, keys).div_ceil(tiling.keys).max(1);
+    let block = (tiling.panels * tiling.panel_rows + ROW_OVERHEAD) * (tiling.keys + KEY_OVERHEAD);
+    packing.tiles(tokens).saturating_mul(u64::from(blocks) * u64::from(block))
+}

@@ -1,0 +1,71 @@
+//! The tensor maps of one run.
+
+use fmha_params::args::{self, Args, KeyMaps, Maps, Rows, Storage, TensorMap, piece_rows};
+use fmha_params::layout::SLAB_COLUMNS;
+
+use super::{query_extents, saturate};
+use crate::driver::{Queue, Swizzle, TensorMapSpec};
+use crate::{Keys, Problem, Result};
+
+pub(super) fn encode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
+    let encoder = Encoder { queue, problem, args };
+    let q = encoder.panels(args.q, args.k.dim)?;
+    // A map that is not used must still be valid, as the kernel warms it.
+    let unused = KeyMaps { run: q, piece: q, row: q };
+    Ok(Maps {
+        q,
+        out: if args.outputs.unnormalised { q } else { encoder.panels(args.outputs.out, args.v.dim)? },
+        k: encoder.blocks(args.k, args.v.storage == Storage::SameAsKeys)?.unwrap_or(unused),
+        v: encoder.blocks(args.v, true)?.unwrap_or(unused),
+    })
+}
+
+struct Encoder<'a> {
+    queue: &'a Queue<'a>,
+    problem: &'a Problem,
+    args: &'a Args,
+}
+
+impl Encoder<'_> {
+    fn panels(&self, rows: Rows, dim: u32) -> Result<TensorMap> {
+        let ([outer, tokens], schedule) = (query_extents(self.problem.queries), &self.args.schedule);
+        let [outer_stride, token_stride, head_stride] = rows.strides;
+        let axes = [(saturate(self.problem.heads), head_stride), (tokens, token_stride), (outer, outer_stride)];
+        self.map(rows.address, dim, axes, [schedule.tile_heads, schedule.panel_tokens])
+    }
+
+    /// `None` for an operand that TMA does not load. Only values are ever loaded in pieces.
+    fn blocks(&self, operand: args::Operand, are_values: bool) -> Result<Option<KeyMaps>> {
+        if operand.storage != Storage::Plain {
+            return Ok(None);
+        }
+        let Args { batch, pages, schedule, q, .. } = self.args;
+        let (outer, tokens) = match self.problem.keys {
+            Keys::Paged { .. } => (pages.count, pages.size),
+            Keys::Ragged { .. } => (1, batch.kv_tokens),
+            _ => (batch.size, batch.kv_tokens),
+        };
+        let [outer_stride, token_stride, head_stride] = operand.rows.strides;
+        let axes = [(tokens, token_stride), (saturate(self.problem.kv_heads), head_stride), (outer, outer_stride)];
+        // With no keys at all, every load is out of range, but a map cannot be empty.
+        let (address, axes) =
+            if operand.rows.exists() { (operand.rows.address, axes) } else { (q.address, [(1, 0); 3]) };
+        let map = |height| self.map(address, operand.dim, axes, [height, 1]);
+        let run = map(schedule.run_rows)?;
+        let (piece, row) = if are_values { (map(piece_rows(schedule.run_rows))?, map(1)?) } else { (run, run) };
+        Ok(Some(KeyMaps { run, piece, row }))
+    }
+
+    /// `axes` are the extents and strides outside the channels, innermost first. The box is one slab by `extents`.
+    fn map(&self, address: u64, channels: u32, axes: [(u32, u64); 3], extents: [u32; 2]) -> Result<TensorMap> {
+        let map = self.queue.encode_tensor_map(&TensorMapSpec {
+            dtype: self.problem.dtype,
+            address,
+            dims: &[channels, axes[0].0, axes[1].0, axes[2].0].map(u64::from),
+            strides: &axes.map(|(extent, stride)| if extent == 1 { 16 } else { stride }),
+            box_dims: &[SLAB_COLUMNS, extents[0], extents[1], 1],
+            swizzle: Swizzle::Bytes128,
+        })?;
+        Ok(TensorMap(map.0))
+    }
+}
