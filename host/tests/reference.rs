@@ -185,16 +185,17 @@ fn two_products_use_k_twice() {
 #[test]
 fn one_bad_row_fails_a_comparison() {
     let expected = probe(problem(3, Keys::Dense { len: 2 }).mask(Mask::Causal), &counting(8, 2), Tensors::new());
-    let failing = |operand, found: Vec<bf16>| {
+    let failing = |operand, found: Vec<f32>| {
         let comparison = expected.compare(operand, &found).unwrap();
         (!comparison.passed()).then_some(comparison.row)
     };
-    assert_eq!(failing(Out, filled(8, [0.0, 1.0078, 1.5])), None);
-    assert_eq!(failing(Out, filled(8, [0.0, 1.0, 1.53])), Some(2));
-    assert_eq!(failing(Out, filled(8, [1e-20, 1.0, 1.5])), Some(0));
-    assert_eq!(failing(Out, filled(8, [0.0, f32::NAN, 9.0])), Some(1));
-    assert_eq!(failing(Lse, filled(1, [f32::NEG_INFINITY, 0.0, 0.6934])), None);
-    assert_eq!(failing(Lse, filled(1, [-1e30, 0.0, 0.6934])), Some(0));
-    assert_eq!(failing(RowSum, filled(1, [0.0, 1.0, 2.1])), Some(2));
+    let rows = |values: [f32; 3]| values.map(|value| [value; 8]).concat();
+    assert_eq!(failing(Out, rows([0.0, 1.0078, 1.5])), None);
+    assert_eq!(failing(Out, rows([0.0, 1.0, 1.53])), Some(2));
+    assert_eq!(failing(Out, rows([1e-20, 1.0, 1.5])), Some(0));
+    assert_eq!(failing(Out, rows([0.0, f32::NAN, 9.0])), Some(1));
+    assert_eq!(failing(Lse, vec![f32::NEG_INFINITY, 0.0, 0.6934]), None);
+    assert_eq!(failing(Lse, vec![-1e30, 0.0, 0.6934]), Some(0));
+    assert_eq!(failing(RowSum, vec![0.0, 1.0, 2.1]), Some(2));
     assert!(expected.compare(Lse, &[0_f32]).is_err());
 }

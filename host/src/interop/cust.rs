@@ -11,8 +11,9 @@ use crate::{Device, Result, Scalar};
 impl Device {
     /// The GPU of a cust context, which the device keeps alive.
     pub fn from_cust(context: &Context) -> Result<Self> {
+        let owner = api::LINKED.keeping_current_context(|| context.clone())?;
         // SAFETY: the clone keeps the context alive.
-        Self::new(unsafe { Cuda::new(&api::LINKED, "cust", context.as_raw() as usize, context.clone()) }?)
+        Self::new(unsafe { Cuda::new(&api::LINKED, "cust", context.as_raw() as usize, owner) }?)
     }
 }
 

@@ -56,8 +56,8 @@ pub(crate) fn check_format(format: Format, dtype: DType, head_dim: usize) -> Res
 
 fn queries(queries: Queries, heads: usize) -> Result<()> {
     limits::check("sequences", queries.batch(), INDEX)?;
-    limits::check("queries in a sequence", queries.max_len(), ROWS)?;
-    limits::check_product("query rows (tokens times heads)", queries.tokens(), heads, ROWS)
+    limits::check_product("query rows (tokens times heads)", queries.tokens(), heads, ROWS)?;
+    limits::check("queries in a sequence", queries.max_len(), ROWS)
 }
 
 fn keys(problem: &Problem) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Tensors given as borrowed buffers.
 
+use std::ptr::NonNull;
+
 use super::{Loan, Memory, Operands, RawTensors};
 use crate::device::StreamParts;
 use crate::{Device, Layout, Operand, Result, TensorFault};
@@ -9,6 +11,14 @@ use crate::{Device, Layout, Operand, Result, TensorFault};
 /// The common tensors have methods of their own; [`input`](Self::input) and [`output`](Self::output) take any.
 /// Each starts at the start of its buffer and is packed, unless [`offset`](Self::offset) and
 /// [`strides`](Self::strides) say otherwise.
+///
+/// A buffer cannot be both read and written:
+///
+/// ```compile_fail,E0502
+/// fn in_place(mut x: fmha::Buffer<fmha::bf16>) {
+///     drop(fmha::Tensors::new().q(&x).out(&mut x));
+/// }
+/// ```
 #[derive(Default)]
 #[must_use]
 pub struct Tensors<'a> {
@@ -17,23 +27,31 @@ pub struct Tensors<'a> {
     raw: RawTensors,
 }
 
-pub(crate) enum Borrow<'a> {
-    Shared(&'a dyn Memory),
-    Exclusive(&'a mut dyn Memory),
+/// A `&'a` or `&'a mut` to a buffer. Unlike the latter it is covariant, so that tensors can be joined by shorter-lived
+/// ones. That is sound because nothing is ever stored in a buffer through it.
+pub(crate) struct Borrow<'a> {
+    memory: NonNull<dyn Memory + 'a>,
+    exclusive: bool,
 }
 
 impl Borrow<'_> {
     pub fn lend<'b>(&'b mut self, device: &Device, stream: StreamParts<'b>) -> Option<Loan<'b>> {
-        match self {
-            Self::Shared(memory) => memory.lend(device, stream),
-            Self::Exclusive(memory) => memory.lend_mut(device, stream),
+        // SAFETY: the pointer is a borrow that outlives `self`, and a mutable one if it is exclusive.
+        unsafe {
+            match self.exclusive {
+                true => self.memory.as_mut().lend_mut(device, stream),
+                false => self.memory.as_ref().lend(device, stream),
+            }
         }
     }
 
     pub fn lend_to_host(&mut self) -> Option<Loan<'_>> {
-        match self {
-            Self::Shared(memory) => memory.lend_to_host(),
-            Self::Exclusive(memory) => memory.lend_to_host_mut(),
+        // SAFETY: as above.
+        unsafe {
+            match self.exclusive {
+                true => self.memory.as_mut().lend_to_host_mut(),
+                false => self.memory.as_ref().lend_to_host(),
+            }
         }
     }
 }
@@ -60,14 +78,14 @@ impl<'a> Tensors<'a> {
     /// Gives a tensor that is read.
     #[inline]
     pub fn input(mut self, operand: Operand, buffer: &'a dyn Memory) -> Self {
-        self.buffers[operand as usize] = Some(Borrow::Shared(buffer));
+        self.buffers[operand as usize] = Some(Borrow { memory: buffer.into(), exclusive: false });
         self
     }
 
     /// Gives a tensor that is written.
     #[inline]
     pub fn output(mut self, operand: Operand, buffer: &'a mut dyn Memory) -> Self {
-        self.buffers[operand as usize] = Some(Borrow::Exclusive(buffer));
+        self.buffers[operand as usize] = Some(Borrow { memory: buffer.into(), exclusive: true });
         self
     }
 

@@ -6,6 +6,8 @@ mod layout;
 mod memory;
 mod operand;
 mod raw;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Index;
 

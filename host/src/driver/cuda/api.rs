@@ -186,3 +186,43 @@ impl Api {
         }
     }
 }
+
+#[cfg(all(test, feature = "cudarc"))]
+mod tests {
+    use std::mem::offset_of;
+
+    use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUlaunchAttributeID::*};
+
+    use super::*;
+    use crate::driver::Swizzle;
+
+    /// cudarc's declarations are generated from NVIDIA's headers.
+    #[test]
+    fn declarations_match_the_headers() {
+        let pairs = [
+            (DEVICE_SM_COUNT, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as u32),
+            (DEVICE_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as u32),
+            (DEVICE_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as u32),
+            (DEVICE_MAX_SHARED_OPT_IN, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as u32),
+            (FUNCTION_STATIC_SHARED, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES as u32),
+            (FUNCTION_MAX_DYNAMIC_SHARED, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as u32),
+            (LAUNCH_CLUSTER_DIMENSION, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION as u32),
+            (LAUNCH_PROGRAMMATIC_SERIALIZATION, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION as u32),
+            (STREAM_NON_BLOCKING, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32),
+            (CAPTURE_THREAD_LOCAL, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as u32),
+            (L2_PROMOTION_128, sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B as u32),
+            (Swizzle::Bytes128 as u32, sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B as u32),
+        ];
+        pairs.into_iter().for_each(|(ours, theirs)| assert_eq!(ours, theirs));
+        let pairs = [
+            (size_of::<LaunchAttribute>(), size_of::<sys::CUlaunchAttribute>()),
+            (offset_of!(LaunchAttribute, value), offset_of!(sys::CUlaunchAttribute, value)),
+            (size_of::<LaunchConfig>(), size_of::<sys::CUlaunchConfig>()),
+            (offset_of!(LaunchConfig, shared_bytes), offset_of!(sys::CUlaunchConfig, sharedMemBytes)),
+            (offset_of!(LaunchConfig, stream), offset_of!(sys::CUlaunchConfig, hStream)),
+            (offset_of!(LaunchConfig, attribute_count), offset_of!(sys::CUlaunchConfig, numAttrs)),
+            (size_of::<TensorMap>(), size_of::<sys::CUtensorMap>()),
+        ];
+        pairs.into_iter().for_each(|(ours, theirs)| assert_eq!(ours, theirs));
+    }
+}

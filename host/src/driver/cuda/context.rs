@@ -14,7 +14,8 @@ pub(crate) struct Cuda {
     pub(super) ordinal: c_int,
     pub(super) max_shared_bytes: c_int,
     pub(super) modules: Mutex<Vec<usize>>,
-    _owner: Box<dyn Any + Send + Sync>,
+    /// Keeps the context alive, until the very end of the drop.
+    owner: Box<dyn Any + Send + Sync>,
 }
 
 impl Cuda {
@@ -46,7 +47,7 @@ impl Cuda {
             context,
         };
         let max_shared_bytes = attribute(api::DEVICE_MAX_SHARED_OPT_IN)?;
-        Ok(Self { api, properties, ordinal, max_shared_bytes, modules: Mutex::default(), _owner: Box::new(owner) })
+        Ok(Self { api, properties, ordinal, max_shared_bytes, modules: Mutex::default(), owner: Box::new(owner) })
     }
 
     /// Waits for every stream of the current context.
@@ -54,10 +55,8 @@ impl Cuda {
         // SAFETY: it has no preconditions.
         unsafe { call!(self.api, cuCtxSynchronize()) }
     }
-}
 
-impl Drop for Cuda {
-    fn drop(&mut self) {
+    fn unload_modules(&mut self) {
         let modules = std::mem::take(self.modules.get_mut().unwrap_or_else(PoisonError::into_inner));
         let Some(Ok(pushed)) = (!modules.is_empty()).then(|| self.enter()) else { return };
         if self.wait().is_ok() {
@@ -69,5 +68,14 @@ impl Drop for Cuda {
         if pushed {
             self.leave();
         }
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        self.unload_modules();
+        // cudarc makes a context current in order to release it.
+        let owner = std::mem::replace(&mut self.owner, Box::new(()));
+        let _ = self.api.keeping_current_context(|| drop(owner));
     }
 }

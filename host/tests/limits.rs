@@ -1,0 +1,166 @@
+//! Operations with sizes at the limits of the integers are accepted or refused: no panic, and no memory for their size.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use fmha::{Append, Arch, DType, Error, Format, Keys, Mask, Merge, Pool, Problem, Queries, Selection, limits};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Runs a support query, which checks an operation and chooses its kernels, within a fixed amount of memory.
+fn frugally(query: impl FnOnce() -> fmha::Result<()>) -> fmha::Result<()> {
+    let before = ALLOCATED.get();
+    let answer = query();
+    assert!(ALLOCATED.get() - before < 1 << 17);
+    answer
+}
+
+fn size() -> impl Strategy<Value = usize> {
+    let near =
+        |bits: std::ops::RangeInclusive<u32>| (bits, -1..=1_i128).prop_map(|(bits, by)| ((1 << bits) + by) as usize);
+    prop_oneof![4 => 0..4_usize, 4 => near(0..=32), 1 => near(33..=64)]
+}
+
+fn dim() -> impl Strategy<Value = usize> {
+    prop_oneof![9 => select(&[8, 64, 72, 128, 192, 256, 512, 576]), 1 => size()]
+}
+
+fn format() -> impl Strategy<Value = Format> {
+    select(&[Format::Plain, Format::Plain, Format::Plain, Format::Fp8, Format::Fp8V4, Format::Fp8V32])
+}
+
+fn queries() -> impl Strategy<Value = Queries> {
+    (any::<bool>(), size(), size(), size()).prop_map(|(dense, batch, len, max_len)| match dense {
+        true => Queries::Dense { batch, len },
+        false => Queries::Ragged { batch, total: len, max_len },
+    })
+}
+
+fn keys() -> impl Strategy<Value = (Keys, Mask)> {
+    let mask = (0..5_usize, size(), size()).prop_map(|(kind, a, b)| {
+        let segmented = Mask::Segmented { n_comp: a, swa_len: Some(b), causal: true };
+        [Mask::None, Mask::Causal, Mask::Window(a), Mask::Band { left: a, right: b }, segmented][kind]
+    });
+    (0..6, [size(), size(), size(), size()], format(), mask).prop_map(|(kind, [a, b, c, d], format, mask)| {
+        let pool = |selection| Pool::new(format, a, b, selection);
+        let listed = |topk| pool(Selection::Listed { topk, lens: true });
+        let compressed = Some(pool(Selection::Compressed { ratio: c, max_pages: d }));
+        match kind {
+            0 => (Keys::Dense { len: a }, mask),
+            1 => (Keys::Ragged { total: a, max_len: b }, mask),
+            2 => (Keys::Paged { pages: a, page_size: b, max_pages: c }, mask),
+            3 => (Keys::Gathered { pool: listed(c), extra: None }, Mask::None),
+            4 => (Keys::Gathered { pool: listed(c), extra: Some(listed(d)) }, Mask::None),
+            _ => (
+                Keys::Gathered { pool: pool(Selection::Window { len: c, max_pages: d }), extra: compressed },
+                Mask::None,
+            ),
+        }
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 10_000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn attention_of_any_size(
+        queries in queries(),
+        (keys, mask) in keys(),
+        (heads, dim) in (prop_oneof![1..=128_usize, size()], dim()),
+        splits in proptest::option::weighted(0.2, size()),
+        (one_kv_head, batch_invariant) in any::<(bool, bool)>(),
+        arch in select(Arch::ALL),
+    ) {
+        let problem = Problem::new(DType::Bf16, heads, dim, queries, keys).mask(mask).splits(splits);
+        let problem = if one_kv_head { problem.kv_heads(1) } else { problem }.batch_invariant(batch_invariant);
+        if frugally(|| problem.support(arch)).is_ok() {
+            prop_assert!(queries.tokens() as u128 * heads as u128 <= limits::ROWS as u128);
+        }
+    }
+
+    #[test]
+    fn merges_and_appends_of_any_size(
+        [a, b, tokens, heads] in [size(), size(), size(), size()],
+        (dim, format, arch) in (dim(), format(), select(Arch::ALL)),
+    ) {
+        let merge = frugally(|| Merge::new(DType::F16, a, tokens, heads, dim).support(arch));
+        let append = frugally(|| Append::new(DType::Bf16, tokens, heads, dim, a, b).format(format).support(arch));
+        prop_assert!(merge.or(append).is_err() || tokens as u128 * heads as u128 <= limits::ROWS as u128);
+    }
+}
+
+#[test]
+fn each_limit_is_exact_and_named() {
+    let problem = |heads, len, keys| Problem::new(DType::Bf16, heads, 512, Queries::Dense { batch: 1, len }, keys);
+    let listed = |topk| Pool::new(Format::Plain, 1, 1, Selection::Listed { topk, lens: false });
+    let one_key = Keys::Dense { len: 1 };
+    let cases: [(_, usize, &dyn Fn(usize) -> Problem); 6] = [
+        ("keys in a sequence", 1 << 24, &|len| problem(1, 1, Keys::Dense { len })),
+        ("keys in a sequence", 1 << 24, &|max_pages| problem(1, 1, Keys::Paged { pages: 1, page_size: 1, max_pages })),
+        ("keys in a sequence", 1 << 24, &|max_len| problem(1, 1, Keys::Ragged { total: 1 << 30, max_len })),
+        ("heads", 1024, &|heads| problem(heads, 1, one_key)),
+        ("query rows", (1 << 31) - 1, &|len| problem(1, len, one_key)),
+        ("gathered keys", 65536, &|n| problem(1, 1, Keys::Gathered { pool: listed(n - 1), extra: Some(listed(1)) })),
+    ];
+    for (name, limit, problem) in cases {
+        assert!(problem(limit).layouts().is_ok(), "{name}");
+        let error = problem(limit + 1).layouts().unwrap_err();
+        assert!(
+            matches!(error, Error::Limit { what, limit: found, .. } if what.contains(name) && found == limit),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn options_that_would_be_ignored_are_refused() {
+    let dense = Problem::new(DType::Bf16, 6, 64, Queries::Dense { batch: 1, len: 1 }, Keys::Dense { len: 1 });
+    let pool = Pool::new(Format::Fp8V4, 1, 2, Selection::Listed { topk: 1, lens: false });
+    let gathered = Problem::new(DType::Bf16, 6, 512, dense.queries, Keys::Gathered { pool, extra: None });
+    assert!(dense.layouts().is_ok() && gathered.layouts().is_ok());
+    for (problem, word) in [
+        (dense.kv_heads(4), "KV heads"),
+        (dense.v_dim(128), "as wide"),
+        (dense.scale(f32::NAN), "scale"),
+        (dense.softcap(0.0), "softcap"),
+        (dense.mask(Mask::Window(0)), "window"),
+        (dense.sink_bias(fmha::SinkBias::Shared), "segmented"),
+        (dense.sink(true).unnormalised(true), "sink"),
+        (dense.k_as_v(true).transposed_v(true), "transposed"),
+        (dense.inverse_rope(1), "RoPE"),
+        (dense.format(Format::Fp8V4), "gathered"),
+        (dense.splits(0), "split"),
+        (gathered.mask(Mask::Causal), "mask"),
+        (gathered.kv_lens(true), "topk_lens"),
+        (gathered.format(Format::Fp8), "format"),
+    ] {
+        assert!(matches!(problem.layouts(), Err(Error::Invalid(message)) if message.contains(word)), "{word}");
+    }
+}
