@@ -1,0 +1,162 @@
+//! mbarriers, `cp.async`, TMA and clusters.
+
+use fmha_sim::Arch;
+use fmha_sim::FaultKind::*;
+
+use crate::Kernel;
+
+/// Word `column` of a row of the matrix.
+fn word(row: u32, column: u32) -> u32 {
+    (64 * row + 2 * column) * 0x1_0001 + 0x1_0000
+}
+
+/// Word `at` of a swizzled box that starts at `first_row`, with zeros for the rows that the matrix lacks.
+fn swizzled(first_row: i32, at: u32) -> u32 {
+    let row = u32::try_from(first_row + at as i32 / 32).ok().filter(|row| *row < 64);
+    row.map_or(0, |row| word(row, (at % 32) ^ (at / 32 * 4)))
+}
+
+/// Loads a box, reads it, and then loads another over it.
+const LOAD: Kernel = Kernel { arch: Arch::Sm90, threads: 256, ctas: 1, body: "
+    @%first mbarrier.init.shared::cta.b64 [%bar], 1; bar.sync 0;
+    @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 1024;
+    @%first cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%smem], [%map, {0, 16}], [%bar];
+    WAIT(%bar, 0) mad.lo.u32 %r1, %t, 4, %smem; ld.shared.u32 %r0, [%r1]; st.global.u32 [%out], %r0;
+    bar.sync 1; @!%first ret;
+    mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 64;
+    cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%smem+512], [%data], 64, [%bar];
+    WAIT(%bar, 1)" };
+
+#[test]
+fn tma_swizzles_and_fills_with_zeros() {
+    for row in [16, -3, 60, -100] {
+        Kernel { body: &LOAD.body.replace("{0, 16}", &format!("{{0, {row}}}")), ..LOAD }.gives(|at| swizzled(row, at));
+    }
+    let shifted = |at: u32| if (at % 32) ^ (at / 32 * 4) < 4 { 0 } else { swizzled(0, at) - 0x8_0008 };
+    Kernel { body: &LOAD.body.replace("{0, 16}", "{-8, 0}"), ..LOAD }.gives(shifted);
+}
+
+#[test]
+fn a_load_must_be_awaited_and_its_buffer_free() {
+    LOAD.reports(("WAIT(%bar, 0)", ""), Race, "cp.async.bulk.tensor");
+    LOAD.reports(("WAIT(%bar, 1)", ""), Race, "exits without having awaited");
+    LOAD.reports(("bar.sync 1;", "bar.sync 1; ld.shared.u32 %r7, [%r1];"), Race, "`ld.shared.u32 %r7, [%r1]`");
+    LOAD.reports(("bar.sync 1;", "st.shared.u32 [%r1], 0; bar.sync 1;"), MissingFence, "fence.proxy.async");
+}
+
+#[test]
+fn mbarriers_count_arrivals_and_bytes() {
+    LOAD.reports(("[%bar], 1024", "[%bar], 1040"), Deadlock, "lacking 0 of 1 arrivals and 16 bytes");
+    LOAD.reports(("[%bar], 1024", "[%bar], 1008"), Deadlock, "-16 bytes");
+    LOAD.reports(("[%bar], 1;", "[%bar], 2;"), Deadlock, "waiting for parity 0 of the mbarrier at shared offset 32768");
+    LOAD.reports(("[%bar], 1;", "[%bar], 0;"), Barrier, "cannot count 0");
+    LOAD.reports(("WAIT(%bar, 0)", "WAIT(%bar, 2)"), Barrier, "neither 0 nor 1");
+    LOAD.reports(("WAIT(%bar, 0)", "WAIT(%bar+8, 0)"), Barrier, "no mbarrier is initialised");
+    LOAD.reports(("bar.sync 0;", ""), Barrier, "initialis");
+    LOAD.reports(("bar.sync 1;", "bar.sync 1; st.shared.u32 [%bar], 0;"), Barrier, "holds an mbarrier");
+    LOAD.reports(("bar.sync 1;", "bar.sync 1; mbarrier.arrive.shared.b64 _, [%bar], 2;"), Barrier, "too many");
+}
+
+#[test]
+fn tma_operands_are_checked() {
+    LOAD.reports(("[%smem], [%map", "[%smem+64], [%map"), Misaligned, "multiple of 128");
+    LOAD.reports(("[%smem], [%map", "[%smem+33792], [%map"), OutOfBounds, "lie outside");
+    LOAD.reports(("{0, 16}", "{4, 16}"), Misaligned, "column 4");
+    LOAD.reports(("[%map,", "[%data,"), TensorMap, "does not point");
+    LOAD.reports(("[%data], 64", "[%data], 60"), Misaligned, "60 bytes");
+    LOAD.reports(("[%data], 64", "[%data+8176], 64"), OutOfBounds, "offset 8176");
+    let flat = LOAD.body.replace("tensor.2d", "tensor.1d");
+    Kernel { body: &flat, ..LOAD }.reports(("{0, 16}", "{0}"), TensorMap, "rank 2");
+}
+
+const STORE: Kernel = Kernel {
+    arch: Arch::Sm90,
+    threads: 256,
+    ctas: 1,
+    body: "
+    mad.lo.u32 %r1, %t, 4, %smem; st.shared.u32 [%r1], 0; fence.proxy.async.shared::cta; bar.sync 0; @!%first ret;
+    cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%map, {0, 60}], [%smem];
+    cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;
+    st.shared.u32 [%smem], 1; ld.global.u32 %r0, [%data+8188]; st.global.u32 [%out], %r0;",
+};
+
+#[test]
+fn a_store_is_clipped_and_lands_late() {
+    let (words, matrix) = STORE.run(0).unwrap();
+    assert!(matrix.into_iter().eq((0..4096).map(|at| if at < 60 * 64 { at } else { 0 })));
+    assert_eq!(words[0], word(63, 31));
+    assert_eq!(Kernel { body: &STORE.body.replace(".read", ""), ..STORE }.run(0).unwrap().0[0], 0);
+}
+
+#[test]
+fn a_store_needs_its_fence_and_its_wait() {
+    STORE.reports(("fence.proxy.async.shared::cta;", ""), MissingFence, "fence.proxy.async");
+    STORE.reports(("bar.sync 0;", ""), Race, "cp.async.bulk.tensor");
+    STORE.reports(("read 0", "read 1"), Race, "earlier read");
+    STORE.reports(("cp.async.bulk.commit_group;", ""), Race, "earlier read");
+    STORE.reports(("{0, 60}", "{0, -1}"), TensorMap, "a store starts at");
+}
+
+const COPY: Kernel = Kernel {
+    arch: Arch::Sm80,
+    threads: 64,
+    ctas: 1,
+    body: "
+    @%first mbarrier.init.shared.b64 [%bar], 64; bar.sync 0;
+    mad.lo.u32 %r1, %t, 16, %smem; mad.wide.u32 %rd1, %t, 128, %data; and.b32 %r2, %t, 16;
+    cp.async.cg.shared.global [%r1], [%rd1], 16, %r2;
+    cp.async.commit_group; cp.async.wait_group 0; bar.sync 1;
+    xor.b32 %r1, %r1, 512; ld.shared.u32 %r0, [%r1+12]; st.global.u32 [%out], %r0;",
+};
+
+#[test]
+fn cp_async_fills_with_zeros_and_must_be_awaited() {
+    let expected = |thread: u32| if thread & 16 == 0 { 0 } else { word(thread ^ 32, 3) };
+    COPY.gives(expected);
+    COPY.reports(("wait_group 0", "wait_group 1"), Race, "cp.async.cg");
+    COPY.reports(("bar.sync 1;", ""), Race, "cp.async.cg");
+    let groups = "cp.async.commit_group; cp.async.wait_group 0; bar.sync 1;";
+    let body = COPY.body.replace(groups, "cp.async.mbarrier.arrive.noinc.shared.b64 [%bar]; WAIT(%bar, 0)");
+    Kernel { body: &body, ..COPY }.gives(expected);
+    Kernel { body: &body, ..COPY }.reports((".noinc", ""), Deadlock, "lacking 64 of 64");
+}
+
+/// One CTA loads a box for both. Then each sends its rank to the other.
+const CLUSTER: Kernel = Kernel {
+    arch: Arch::Sm90,
+    threads: 256,
+    ctas: 2,
+    body: "
+    @%first mbarrier.init.shared::cta.b64 [%bar], 1; barrier.cluster.arrive; barrier.cluster.wait;
+    @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 1028;
+    setp.eq.u32 %p0, %r98, 0; mov.b16 %h0, 3;
+    @%p0 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
+        [%smem], [%map, {0, 8}], [%bar], %h0;
+    xor.b32 %r2, %rank, 1; mapa.shared::cluster.u32 %r3, %smem, %r2; mapa.shared::cluster.u32 %r4, %bar, %r2;
+    @%first st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%r3+1024], %rank, [%r4];
+    WAIT(%bar, 0) mad.lo.u32 %r1, %t, 4, %smem; ld.shared.u32 %r0, [%r1]; ld.shared.u32 %r5, [%smem+1024];
+    add.u32 %r0, %r0, %r5; st.global.u32 [%out], %r0; // end",
+};
+
+#[test]
+fn ctas_of_a_cluster_reach_each_other() {
+    CLUSTER.gives(|thread| swizzled(8, thread % 256) + 1 - thread / 256);
+    CLUSTER.reports(("barrier.cluster.arrive; barrier.cluster.wait;", "bar.sync 0;"), Barrier, "initialis");
+    CLUSTER.reports(("barrier.cluster.arrive;", ""), Barrier, "no arrival");
+    CLUSTER.reports(("%h0, 3", "%h0, 1"), Deadlock, "of CTA [1, 0, 0]");
+    CLUSTER.reports(("%h0, 3", "%h0, 7"), OutOfBounds, "cluster of 2");
+    CLUSTER.reports(("%rank, [%r4]", "%rank, [%bar]"), Barrier, "not in the destination's CTA");
+    CLUSTER.reports(("[%smem+1024]", "[%r3+1024]"), OutOfBounds, "not in this CTA's");
+}
+
+#[test]
+fn a_cta_must_outlive_its_peers_accesses() {
+    for access in ["ld.shared::cluster.u32 %r0, [%r3+2048];", "@%first mbarrier.arrive.shared::cluster.b64 _, [%r4+8];"]
+    {
+        let second = "@%first mbarrier.init.shared::cta.b64 [%bar+8], 1;";
+        let body = format!("{second} {}\n{access} barrier.cluster.arrive; barrier.cluster.wait; ret;", CLUSTER.body);
+        let kernel = Kernel { body: &body, ..CLUSTER };
+        kernel.run(0).unwrap();
+        kernel.reports(("barrier.cluster.arrive; barrier.cluster.wait; ret;", ""), Race, "exit");
+    }
+}
