@@ -1,6 +1,7 @@
 //! From a finished row to global memory.
 
 use fmha_params::args::{Args, Outputs, Rows};
+use fmha_params::divide;
 use fmha_params::schedule::{Schedule, Work};
 
 use crate::ptx::{global, math, warp};
@@ -19,7 +20,7 @@ pub struct Row {
 impl Row {
     /// Row `row` of panel `panel`.
     pub fn new(schedule: &Schedule, panel: u32, row: u32) -> Self {
-        let (token, head) = (row / schedule.tile_heads, row % schedule.tile_heads);
+        let (token, head) = divide(row, schedule.tile_heads);
         let is_padding = token >= schedule.panel_tokens;
         Self { token: if is_padding { schedule.tile_tokens } else { panel * schedule.panel_tokens + token }, head }
     }

@@ -18,6 +18,13 @@ pub mod variant;
 /// The most keys that one sequence may have.
 pub const MAX_KEYS: u32 = 1 << 24;
 
+/// The quotient and the remainder, for a `divisor` that a plan has made positive. `/` would check it for zero, and
+/// that way out of a loop keeps the assembler from seeing that a warp stays together.
+pub fn divide(dividend: u32, divisor: u32) -> (u32, u32) {
+    let divisor = divisor.max(1);
+    (dividend / divisor, dividend % divisor)
+}
+
 /// A half-open range of indices. Unlike `Range` it is `Copy` and has a fixed layout.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! How queries, keys and values get from global to shared memory.
 
 use fmha_params::args::{Args, Memory};
+use fmha_params::divide;
 use fmha_params::schedule::Work;
 
 use crate::schedule::ThisWarp;
@@ -25,6 +26,7 @@ impl KeyPlace {
             return Self { outer: work.kv_outer, token: work.key_offset + key };
         }
         let row = pages.table + u64::from(work.kv_outer) * pages.table_stride;
-        Self { outer: ThisWarp.read(row, key / pages.size) as u32, token: key % pages.size }
+        let (page, token) = divide(key, pages.size);
+        Self { outer: ThisWarp.read(row, page) as u32, token }
     }
 }

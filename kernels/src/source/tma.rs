@@ -91,8 +91,7 @@ impl<'a> BlockLoader<'a> {
                 break;
             }
             for block in work.blocks.start..work.blocks.end {
-                let (tile, full) = ring.acquire();
-                self.load(&work, block, tile, full);
+                self.load_into(&mut ring, &work, block);
             }
         }
         if self.args.schedule.order == Order::Paired {
@@ -100,11 +99,33 @@ impl<'a> BlockLoader<'a> {
         }
     }
 
+    /// Loads one block into the ring's next stage. In the usual case, a box a lane, each lane finds its box before the
+    /// stage is free, so that only the copy comes after.
+    pub fn load_into<const KEYS: u32, const DIM: u32>(
+        self,
+        ring: &mut Producer<Tile<KEYS, DIM>>,
+        work: &Work,
+        block: u32,
+    ) {
+        let (first, run_rows) = (block * KEYS, self.args.schedule.run_rows);
+        if 32 * run_rows < KEYS || self.is_in_pieces(work, first, KEYS) {
+            let (tile, full) = ring.acquire();
+            return self.load(work, block, tile, full);
+        }
+        let row = warp::lane() * run_rows;
+        let place = self.place(work, first + row, run_rows);
+        let (tile, full) = ring.acquire();
+        full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
+        if row < KEYS {
+            self.copy_rows(Map::new(&self.maps.run), place, work.kv_head, tile, row, full);
+        }
+    }
+
     /// Starts the copies of one block, which complete `full`. The lanes share out its boxes.
     pub fn load<const KEYS: u32, const DIM: u32>(self, work: &Work, block: u32, tile: Tile<KEYS, DIM>, full: Barrier) {
         full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
         let first = block * KEYS;
-        let in_pieces = self.zeroes_unseen && self.has_unseen_rows(work, first, KEYS);
+        let in_pieces = self.is_in_pieces(work, first, KEYS);
         let run_rows = self.args.schedule.run_rows;
         let (height, map) =
             if in_pieces { (piece_rows(run_rows), &self.maps.piece) } else { (run_rows, &self.maps.run) };
@@ -116,8 +137,7 @@ impl<'a> BlockLoader<'a> {
             let (step, map) = if straddles { (1, &self.maps.row) } else { (height, map) };
             let mut row = start;
             while row < start + height {
-                let is_seen = work.seen.overlap(first + row, step) != 0;
-                let place = if is_seen { KeyPlace::of(self.args, work, first + row) } else { NOWHERE };
+                let place = self.place(work, first + row, step);
                 self.copy_rows(Map::new(map), place, work.kv_head, tile, row, full);
                 row += step;
             }
@@ -125,10 +145,15 @@ impl<'a> BlockLoader<'a> {
         }
     }
 
-    /// Rows past the end of the tensor do not count: TMA makes zeros of them by itself.
-    fn has_unseen_rows(self, work: &Work, first: u32, keys: u32) -> bool {
+    /// Where to fetch `count` rows from key `first` on: from out of range, if nobody sees any of them.
+    fn place(self, work: &Work, first: u32, count: u32) -> KeyPlace {
+        if work.seen.overlap(first, count) == 0 { NOWHERE } else { KeyPlace::of(self.args, work, first) }
+    }
+
+    /// Whether a block has unseen rows to zero. Those past the end of the tensor do not count: TMA zeroes them itself.
+    fn is_in_pieces(self, work: &Work, first: u32, keys: u32) -> bool {
         let stored = if self.args.pages.table == 0 { self.args.batch.kv_tokens - work.key_offset } else { u32::MAX };
-        work.seen.overlap(first, keys) != keys.min(stored.saturating_sub(first))
+        self.zeroes_unseen && work.seen.overlap(first, keys) != keys.min(stored.saturating_sub(first))
     }
 
     /// Copies one box of each slab. The CTAs of a pair take every other slab, for both.

@@ -1,8 +1,8 @@
 //! From a token tile's number to its tokens and keys.
 
 use super::Work;
-use crate::Span;
 use crate::args::{Args, Memory};
+use crate::{Span, divide};
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Copy, Debug)]
@@ -23,11 +23,11 @@ impl TokenTile {
     pub fn new(args: &Args, index: u32, memory: impl Memory) -> Self {
         let (batch, size) = (&args.batch, args.schedule.tile_tokens);
         let (sequence, first_tile) = if batch.cu_seqlens_q == 0 {
-            let sequence = index / args.schedule.token_tiles;
+            let sequence = divide(index, args.schedule.token_tiles).0;
             (sequence, sequence * args.schedule.token_tiles)
         } else {
             let first_tile =
-                |sequence| memory.read_clamped(batch.cu_seqlens_q, sequence, batch.q_tokens) / size + sequence;
+                |sequence| divide(memory.read_clamped(batch.cu_seqlens_q, sequence, batch.q_tokens), size).0 + sequence;
             let mut candidates = Span::new(0, batch.size);
             while candidates.len() > 1 {
                 let middle = candidates.start + candidates.len() / 2;
@@ -62,7 +62,7 @@ impl TokenTile {
             slot: Work::WHOLE,
             kv_outer: if args.batch.cu_seqlens_k == 0 { self.sequence } else { 0 },
             key_offset: stored.start,
-            kv_head: head / args.schedule.group,
+            kv_head: divide(head, args.schedule.group).0,
         }
     }
 }

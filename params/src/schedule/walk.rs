@@ -1,8 +1,8 @@
 //! One CTA's way through the tiles.
 
 use super::{Order, Pieces, TokenTile, Work};
-use crate::Span;
 use crate::args::{Args, Memory};
+use crate::{Span, divide};
 
 /// The threads that walk a schedule together: a warp on the GPU, a single thread in tests.
 pub trait Warp: Memory {
@@ -80,21 +80,20 @@ impl Walk {
             self.next = self.ctas + if drawn { warp.draw_ticket(schedule.workspace) } else { self.next };
         }
         self.started = true;
-        let (tile, cut) = (self.next / schedule.cuts, self.next % schedule.cuts);
+        let (tile, cut) = divide(self.next, schedule.cuts);
         if tile >= schedule.tiles() {
             return None;
         }
-        let first_column = tile / (schedule.section * schedule.token_tiles) * schedule.section;
+        let first_column = divide(tile, schedule.section * schedule.token_tiles).0 * schedule.section;
         let width = schedule.section.min(schedule.sequences * schedule.head_tiles - first_column);
-        let within = tile - first_column * schedule.token_tiles;
-        let column = first_column + within % width;
-        let (sequence, head_tile) = (column / schedule.head_tiles, column % schedule.head_tiles);
-        Some(Place { token_tile: (sequence + 1) * schedule.token_tiles - 1 - within / width, head_tile, cut })
+        let (from_last, column) = divide(tile - first_column * schedule.token_tiles, width);
+        let (sequence, head_tile) = divide(first_column + column, schedule.head_tiles);
+        Some(Place { token_tile: (sequence + 1) * schedule.token_tiles - 1 - from_last, head_tile, cut })
     }
 
     /// Neighbouring CTAs take the same share for different heads, so that together they read whole rows of the cache.
     fn next_on_line(&mut self, args: &Args) -> Option<Place> {
-        let (cut, head_tile) = (self.cta / args.schedule.head_tiles, self.cta % args.schedule.head_tiles);
+        let (cut, head_tile) = divide(self.cta, args.schedule.head_tiles);
         let token_tile = self.next;
         self.next += 1;
         let inside = token_tile < args.schedule.all_token_tiles() && self.position < (cut + 1) * self.share_blocks;
@@ -115,9 +114,9 @@ impl Walk {
             total += blocks_from(first);
             first += W::LANES;
         }
-        self.share_blocks = warp.sum(total).div_ceil(args.schedule.cuts).max(1);
+        self.share_blocks = divide(warp.sum(total).saturating_sub(1), args.schedule.cuts).0 + 1;
 
-        let share_start = self.cta / args.schedule.head_tiles * self.share_blocks;
+        let share_start = divide(self.cta, args.schedule.head_tiles).0 * self.share_blocks;
         let mut blocks = first_blocks;
         self.next = 0;
         loop {
@@ -136,7 +135,8 @@ impl Walk {
     fn cut_line(&mut self, args: &Args, place: Place, blocks: Span) -> Piece {
         let tile = Span::new(self.position, self.position + blocks.len());
         self.position = tile.end;
-        let [first_share, last_share] = [tile.start, tile.end - 1].map(|position| position / self.share_blocks);
+        let [first_share, last_share] =
+            [tile.start, tile.end - 1].map(|position| divide(position, self.share_blocks).0);
         let [start, end] = [place.cut, place.cut + 1]
             .map(|share| blocks.start + (share * self.share_blocks).max(tile.start).min(tile.end) - tile.start);
         let slots = args.schedule.all_token_tiles() + args.schedule.cuts;
@@ -162,9 +162,9 @@ struct Piece {
 /// These cuts depend on the tile's own keys alone, so they keep a batch-invariant call invariant.
 fn cut_evenly(args: &Args, place: Place, blocks: Span) -> Piece {
     let schedule = &args.schedule;
-    let size = blocks.len().div_ceil(schedule.cuts);
+    let size = divide(blocks.len() - 1, schedule.cuts).0 + 1;
     let start = blocks.start + place.cut * size;
     let first_slot = (place.token_tile * schedule.head_tiles + place.head_tile) * schedule.cuts;
-    let of = Pieces { first_slot, count: blocks.len().div_ceil(size) };
+    let of = Pieces { first_slot, count: divide(blocks.len() - 1, size).0 + 1 };
     Piece { blocks: Span::new(start, blocks.end.min(start + size)), index: place.cut, of }
 }

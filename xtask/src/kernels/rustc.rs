@@ -94,6 +94,8 @@ impl Compiler {
             .args(["-Cllvm-args=-unroll-runtime=false", "-Cllvm-args=-unroll-allow-partial=false"])
             .args(["-Cllvm-args=-unroll-allow-peeling=false", "-Cllvm-args=-enable-nontrivial-unswitch=false"])
             .arg("-Zmir-enable-passes=-JumpThreading")
+            // After an indirect branch ptxas no longer trusts a warp to be together.
+            .arg("-Cjump-tables=no")
             // What LLVM lifts out of a loop holds a register throughout. ptxas knows when it can afford that.
             .args(["-Cllvm-args=-opt-disable=licm", "-Cllvm-args=-disable-machine-licm"])
             .arg("kernels/src/lib.rs");
