@@ -31,10 +31,12 @@ macro_rules! only_if {
 pub mod barrier;
 #[cfg(not(arch = "sm80"))]
 pub mod cluster;
+pub mod copy;
 pub mod cta;
 pub mod global;
 pub mod grid;
 pub mod math;
+pub mod mma;
 pub mod shared;
 #[cfg(not(arch = "sm80"))]
 pub mod tma;

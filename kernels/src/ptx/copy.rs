@@ -1,0 +1,45 @@
+//! Asynchronous copies from global to shared memory, 16 bytes a thread.
+
+/// Starts a copy of the first `bytes` of the 16 at `from`, and fills the rest with zeros.
+///
+/// # Safety
+/// `from` must be aligned to 16 bytes, and the bytes that are copied must lie in a tensor of the call.
+pub unsafe fn start(to: u32, from: u64, bytes: u32) {
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe {
+        ordered!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes)
+    }
+}
+
+/// Starts a copy of 16 bytes. Lanes without `condition` read nothing and write zeros.
+///
+/// # Safety
+/// In the lanes with `condition` the bytes must lie in a tensor of the call, aligned to their size.
+pub unsafe fn start_or_zero(condition: bool, to: u32, from: u64) {
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe {
+        ordered!(
+            "{{ .reg .pred p; setp.eq.u32 p, {}, 0; cp.async.cg.shared.global.L2::128B [{}], [{}], 16, p; }}",
+            in(reg32) u32::from(condition), in(reg32) to, in(reg64) from
+        )
+    }
+}
+
+/// Closes this thread's batch of copies, which may be empty.
+pub fn commit() {
+    // SAFETY: it touches no memory.
+    unsafe { ordered!("cp.async.commit_group;") }
+}
+
+/// Waits until only the newest `PENDING` of this thread's batches may still be running.
+pub fn wait<const PENDING: u32>() {
+    // SAFETY: it only orders accesses.
+    unsafe { ordered!("cp.async.wait_group {};", const PENDING) }
+}
+
+/// Arrives on `barrier` once this thread's copies so far have finished. The barrier's count includes each such thread.
+#[cfg(not(arch = "sm80"))]
+pub fn arrive_when_done(barrier: super::barrier::Barrier) {
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe { ordered!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(reg32) barrier.0) }
+}
