@@ -1,0 +1,242 @@
+//! Writes a case's inputs: what some query sees, and nothing else.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use fmha::Operand::{self, *};
+use fmha::{DType, Format, Keys, Mask, Pool, Queries, Selection};
+use rand::RngExt;
+use rand::seq::{IndexedRandom, SliceRandom};
+
+use super::image::encode;
+use super::{Case, Image, Lengths, rng};
+
+/// Indices that lie outside every pool. The last is a NaN's bits.
+const NOWHERE: [i32; 5] = [-1, -1, i32::MIN, i32::MAX, 2_143_289_344];
+
+pub fn inputs(case: &Case, image: &mut Image) {
+    let mut filler = Filler { case, image };
+    filler.queries();
+    filler.keys();
+    filler.options();
+}
+
+struct Filler<'a> {
+    case: &'a Case,
+    image: &'a mut Image,
+}
+
+impl Filler<'_> {
+    /// Each query's sequence and place in it, and its index in tensors that have an entry for each token.
+    fn tokens(&self) -> Vec<([usize; 2], Vec<usize>)> {
+        let sequences = self.case.lengths.iter().enumerate();
+        let places = sequences.flat_map(|(sequence, lengths)| (0..lengths.0).map(move |token| [sequence, token]));
+        let dense = matches!(self.case.problem.queries, Queries::Dense { .. });
+        places.enumerate().map(|(row, place)| (place, if dense { place.to_vec() } else { vec![row] })).collect()
+    }
+
+    fn queries(&mut self) {
+        let Case { problem, data, seed, .. } = *self.case;
+        for ([sequence, token], at) in self.tokens() {
+            for head in 0..problem.heads {
+                let row = data.row(seed, Q, [sequence, token, head], problem.head_dim);
+                self.image.set(Q, &[&at[..], &[head]].concat(), &row);
+            }
+        }
+        self.offsets(CuSeqlensQ, |lengths| lengths.0);
+    }
+
+    /// Where each sequence starts in a ragged tensor, which is written to `operand` if the problem has it.
+    fn offsets(&mut self, operand: Operand, len: impl Fn(&Lengths) -> usize) -> Vec<i32> {
+        let mut offsets = vec![0];
+        self.case.lengths.iter().for_each(|lengths| offsets.push(offsets[offsets.len() - 1] + len(lengths) as i32));
+        if self.image.has(operand) {
+            self.image.set_ints(operand, &[], &offsets);
+        }
+        offsets
+    }
+
+    fn keys(&mut self) {
+        let Case { problem, ref lengths, .. } = *self.case;
+        for operand in [K, V, ExtraK] {
+            if self.case.unseen_infinite && self.image.has(operand) && self.image.layout(operand).dtype() != DType::U8 {
+                self.image.fill(operand, |_| f32::INFINITY);
+            }
+        }
+        if self.image.has(KvLens) {
+            self.image.set_ints(KvLens, &[], &lengths.iter().map(|lengths| lengths.1 as i32).collect::<Vec<_>>());
+        }
+        let seen_under = |mask| lengths.iter().map(move |&lengths| seen(mask, lengths));
+        let places = seen_under(problem.mask).enumerate().flat_map(|(sequence, keys)| keys.map(move |j| [sequence, j]));
+        match problem.keys {
+            Keys::Dense { .. } => places.for_each(|place| self.key(K, problem.format, place, &place)),
+            Keys::Ragged { .. } => {
+                let offsets = self.offsets(CuSeqlensK, |lengths| lengths.1);
+                places.for_each(|place| self.key(K, problem.format, place, &[offsets[place[0]] as usize + place[1]]));
+            }
+            Keys::Paged { .. } => self.paged([K, PageTable], problem.format, seen_under(problem.mask)),
+            Keys::Gathered { pool, extra } => {
+                self.pool(pool, [K, PageTable, Indices, TopkLens]);
+                extra
+                    .into_iter()
+                    .for_each(|pool| self.pool(pool, [ExtraK, ExtraPageTable, ExtraIndices, ExtraTopkLens]));
+            }
+            _ => unreachable!("a source of keys that the tests do not know"),
+        }
+    }
+
+    fn pool(&mut self, pool: Pool, [rows, table, indices, counts]: [Operand; 4]) {
+        let lengths = self.case.lengths.iter();
+        match pool.selection {
+            Selection::Listed { topk, .. } => self.listed(pool, topk, [rows, indices, counts]),
+            Selection::Window { len, .. } => {
+                self.paged([rows, table], pool.format, lengths.map(|&lengths| seen(Mask::Window(len), lengths)));
+            }
+            Selection::Compressed { ratio, .. } => {
+                let entries = lengths.map(|&(queries, keys)| if queries == 0 { 0..0 } else { 0..keys / ratio });
+                self.paged([rows, table], pool.format, entries);
+            }
+            _ => unreachable!("a selection that the tests do not know"),
+        }
+    }
+
+    /// Deals out shuffled pages. The table's other entries name a page of NaN, or no page.
+    fn paged(&mut self, [rows, table]: [Operand; 2], format: Format, seen: impl Iterator<Item = Range<usize>>) {
+        let (layout, columns) = (self.image.layout(rows), self.image.layout(table).shape()[1]);
+        let (mut rng, page_size) = (rng((self.case.seed, table)), layout.shape()[1]);
+        let mut free: Vec<_> = (0..layout.shape()[0] as i32).collect();
+        free.shuffle(&mut rng);
+        let unused = [&NOWHERE[..], &[free.pop().unwrap_or(-1); 5]].concat();
+        for (sequence, keys) in seen.enumerate() {
+            let mut pages: Vec<_> = unused.choose_iter(&mut rng).into_iter().flatten().take(columns).copied().collect();
+            for j in keys.clone() {
+                if j == keys.start || j % page_size == 0 {
+                    pages[j / page_size] = free.pop().expect("a case has the pages that its lengths need");
+                }
+                self.key(rows, format, [sequence, j], &[pages[j / page_size] as usize, j % page_size]);
+            }
+            self.image.set_ints(table, &[sequence], &pages);
+        }
+    }
+
+    /// Lists with repeats and holes, some of them nearly or wholly empty. Past its length, a list names rows of NaN.
+    fn listed(&mut self, pool: Pool, topk: usize, [rows, indices, counts]: [Operand; 3]) {
+        let (mut rng, slots) = (rng((self.case.seed, indices)), (pool.pages * pool.page_size) as i32);
+        let mut live: Vec<_> = (0..slots).collect();
+        live.shuffle(&mut rng);
+        let mut dead = live.split_off(live.len() * 3 / 4);
+        // A careless kernel reads slot 0 in place of a bad index.
+        live.retain(|&slot| slot != 0);
+        dead.extend(NOWHERE);
+        let (nowhere, mut selected) = ([&NOWHERE[..], &[slots]].concat(), BTreeSet::new());
+        for (token, (_, at)) in self.tokens().into_iter().enumerate().filter(|_| topk > 0) {
+            let mut count = topk;
+            if self.image.has(counts) {
+                count = rng.random_range(0..=topk + topk / 2).min(topk);
+                self.image.set_ints(counts, &at, &[count as i32]);
+            }
+            let holes = [0.05, 0.0, 0.0, 0.5, 0.0, 0.98, 1.0][(token + self.case.seed as usize % 6) % 7];
+            let entry = |n| {
+                let valid = n < count && !rng.random_bool(holes) && !live.is_empty();
+                let from = if n >= count {
+                    &dead
+                } else if valid {
+                    &live
+                } else {
+                    &nowhere
+                };
+                let slot = from[rng.random_range(0..from.len())];
+                selected.extend(valid.then_some(slot as usize));
+                slot
+            };
+            let list: Vec<_> = (0..topk).map(entry).collect();
+            self.image.set_ints(indices, &at, &list);
+        }
+        for slot in selected {
+            self.key(rows, pool.format, [0, slot], &[slot / pool.page_size, slot % pool.page_size]);
+        }
+    }
+
+    /// Writes every head of one key, and of its value, at the index `at`.
+    fn key(&mut self, rows: Operand, format: Format, [sequence, j]: [usize; 2], at: &[usize]) {
+        let Case { problem, data, seed, .. } = *self.case;
+        for head in 0..problem.kv_heads {
+            let (k, at) = (data.row(seed, rows, [sequence, j, head], problem.head_dim), [at, &[head]].concat());
+            match format {
+                Format::Fp8V4 | Format::Fp8V32 => self.record(rows, format, [at[0], at[1]], &k),
+                _ => self.image.set(rows, &at, &k),
+            }
+            if !problem.k_as_v {
+                let v = data.row(seed, V, [sequence, j, head], problem.v_dim);
+                if problem.transposed_v {
+                    v.chunks(1).enumerate().for_each(|(c, value)| self.image.set(V, &[sequence, head, c, j], value));
+                } else {
+                    self.image.set(V, &at, &v);
+                }
+            }
+        }
+    }
+
+    /// Writes a row of 584 or 656 bytes. Its groups get unlike scales, so that a wrong one shows.
+    fn record(&mut self, rows: Operand, format: Format, [page, row]: [usize; 2], values: &[f32]) {
+        let page_size = self.image.layout(rows).shape()[1];
+        let (group, data, scales, rope) = match format {
+            Format::Fp8V4 => (64, 576 * row, 576 * page_size + 8 * row, 576 * row + 448),
+            _ => (128, 656 * row, 656 * row + 512, 656 * row + 528),
+        };
+        let (quantised, rotated) = values.split_at(values.len() - 64);
+        let (bytes, mut rng) = (self.image.bytes_mut(rows, &[page]), rng((self.case.seed, page, row)));
+        encode(DType::Bf16, rotated, &mut bytes[rope..]);
+        for (n, values) in quantised.chunks(group).enumerate() {
+            let largest = values.iter().fold(1e-4, |largest, value| value.abs().max(largest));
+            let exponent = (largest / 448.0).log2().ceil() + rng.random_range(0..4) as f32;
+            let mut scale = exponent.exp2();
+            if format == Format::Fp8V4 {
+                bytes[scales + n] = (exponent + 127.0) as u8;
+            } else {
+                scale *= if self.case.inexact_scales { rng.random_range(1.0..2.0) } else { 1.0 };
+                encode(DType::F32, &[scale], &mut bytes[scales + 4 * n..]);
+            }
+            let scaled: Vec<_> = values.iter().map(|value| value / scale).collect();
+            encode(DType::U8, &scaled, &mut bytes[data + group * n..]);
+        }
+    }
+
+    fn options(&mut self) {
+        let mut rng = rng((self.case.seed, Sink));
+        for (operand, range) in [(Sink, -3.0..6.0), (SinkBias, -2.0..2.0), (KScale, 0.3..1.5), (VScale, 0.01..4.0)] {
+            let entries = if self.image.has(operand) { self.image.layout(operand).elements() } else { 0 };
+            for entry in 0..entries {
+                let value = match (operand, entry % 7) {
+                    (Sink, 2) => f32::NEG_INFINITY,
+                    (Sink, 5) => f32::INFINITY,
+                    _ => rng.random_range(range.clone()),
+                };
+                self.image.set(operand, &[entry], &[value]);
+            }
+        }
+        let Some(rows) = self.case.problem.inverse_rope else { return };
+        for (_, at) in self.tokens() {
+            let position = rng.random_range(0..rows);
+            let angles = (0..32).map(|pair| position as f32 * 10_000_f32.powf(pair as f32 / -32.0));
+            let row: Vec<_> = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect();
+            self.image.set_ints(Positions, &at, &[position as i32]);
+            self.image.set(RopeTable, &[position], &row);
+        }
+    }
+}
+
+/// The keys that at least one query of a sequence sees.
+fn seen(mask: Mask, (queries, keys): Lengths) -> Range<usize> {
+    let first_position = keys.saturating_sub(queries);
+    match mask {
+        _ if queries == 0 => 0..0,
+        Mask::Window(len) => first_position.saturating_sub(len - 1)..keys,
+        Mask::Band { left, .. } => first_position.saturating_sub(left)..keys,
+        Mask::Segmented { n_comp, swa_len, causal } => {
+            let window = swa_len.unwrap_or(usize::MAX).min(if causal { queries } else { usize::MAX });
+            0..n_comp.saturating_add(window).min(keys)
+        }
+        _ => 0..keys,
+    }
+}

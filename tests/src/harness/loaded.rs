@@ -1,0 +1,103 @@
+//! An image in device memory, between guard bands.
+
+use fmha::{Buffer, Device, Operand, Plan, Tensors};
+
+use super::image::{self, POISON};
+use super::{Image, Outcome, SETTINGS, ensure};
+
+/// Aligned as the contract asks, and no better.
+const GUARD_BYTES: usize = 4096 + 16;
+
+pub struct Loaded {
+    /// What was uploaded.
+    image: Image,
+    /// One for each block of the image.
+    blocks: Vec<Guarded>,
+    workspace: Guarded,
+}
+
+impl Loaded {
+    /// Uploads `image`, with a poisoned workspace for `plan`.
+    pub fn new(plan: &Plan, image: &Image) -> Outcome<Self> {
+        let device = plan.device();
+        // A simulator or a sanitizer sees a read outside an allocation, even if it reaches no result.
+        let reads_are_checked = device.is_simulated() || SETTINGS.sanitizer;
+        let upload = |(block, bytes): (usize, &Vec<u8>)| {
+            let written = image.tensors.iter().any(|tensor| tensor.block == block && tensor.layout.is_written());
+            Guarded::new(device, bytes, if written || !reads_are_checked { GUARD_BYTES } else { 0 })
+        };
+        let blocks = image.blocks.iter().enumerate().map(upload).collect::<Outcome<_>>()?;
+        let workspace = Guarded::new(device, &vec![POISON; plan.workspace_bytes()], GUARD_BYTES)?;
+        Ok(Self { image: image.clone(), blocks, workspace })
+    }
+
+    pub fn tensors(&mut self) -> Tensors<'_> {
+        let blocks = self.blocks.iter_mut().map(|block| (&mut block.buffer, block.guard));
+        let tensors = image::bind(&self.image.tensors, blocks);
+        tensors.workspace(&mut self.workspace.buffer).offset(Operand::Workspace, GUARD_BYTES)
+    }
+
+    /// Replaces everything but the workspace with an image of the same layouts, at the same addresses.
+    pub fn rewrite(&mut self, image: &Image) -> Outcome {
+        self.image = image.clone();
+        let mut blocks = self.blocks.iter_mut().zip(&image.blocks);
+        Ok(blocks.try_for_each(|(block, bytes)| block.buffer.write(block.guard, bytes))?)
+    }
+
+    /// The element at which a tensor with a block of its own starts in its buffer.
+    pub fn offset(&self, operand: Operand) -> usize {
+        let tensor = self.image.tensor(operand);
+        self.blocks[tensor.block].guard / tensor.layout.dtype().size()
+    }
+
+    /// Reads the image back, and checks that nothing has changed but the elements of tensors that are written.
+    pub fn download(&self) -> Outcome<Image> {
+        self.workspace.check_guards(Operand::Workspace)?;
+        let blocks = self.blocks.iter().map(Guarded::read).collect::<Outcome<_>>()?;
+        let result = Image { tensors: self.image.tensors.clone(), blocks };
+        let mut allowed = self.image.clone();
+        for tensor in &result.tensors {
+            let (operand, block) = (tensor.layout.operand(), tensor.block);
+            self.blocks[block].check_guards(operand)?;
+            if tensor.layout.is_written() {
+                allowed.copy_rows(operand, &result, |_| {});
+            }
+            let changed = first_difference(&allowed.blocks[block], &result.blocks[block]);
+            ensure!(changed.is_none(), "byte {} of `{operand}` is no result, and was changed", changed.unwrap_or(0));
+        }
+        Ok(result)
+    }
+}
+
+pub(super) fn first_difference(a: &[u8], b: &[u8]) -> Option<usize> {
+    (a != b).then(|| a.iter().zip(b).take_while(|(a, b)| a == b).count())
+}
+
+struct Guarded {
+    buffer: Buffer<u8>,
+    /// The bytes of each of the two bands.
+    guard: usize,
+}
+
+impl Guarded {
+    fn new(device: &Device, bytes: &[u8], guard: usize) -> Outcome<Self> {
+        let band = vec![POISON; guard];
+        Ok(Self { buffer: device.upload(&[&band, bytes, &band].concat())?, guard })
+    }
+
+    fn read(&self) -> Outcome<Vec<u8>> {
+        let mut bytes = vec![0; self.buffer.len() - 2 * self.guard];
+        self.buffer.read(self.guard, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn check_guards(&self, operand: Operand) -> Outcome {
+        let mut band = vec![0; self.guard];
+        for (side, start) in [("before", 0), ("after", self.buffer.len() - self.guard)] {
+            self.buffer.read(start, &mut band)?;
+            let hit = band.iter().position(|&byte| byte != POISON);
+            ensure!(hit.is_none(), "byte {} of the guard band {side} `{operand}` was written", hit.unwrap_or(0));
+        }
+        Ok(())
+    }
+}

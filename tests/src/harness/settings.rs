@@ -1,0 +1,38 @@
+//! How much to test.
+
+use std::str::FromStr;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+/// What the environment asks for. A count that is absent depends on whether the target is a GPU.
+pub struct Settings {
+    /// `FMHA_SEED`: the seed of the first random case. The next has the next number.
+    pub seed: u64,
+    /// `FMHA_CASES`: the cases of each random test.
+    pub cases: Option<usize>,
+    /// `FMHA_LAUNCHES`: the launches of each test that repeats one.
+    pub launches: Option<usize>,
+    /// `FMHA_SECONDS`: after so long, a test starts no more cases or launches.
+    pub time_limit: Option<Duration>,
+    /// `FMHA_SHRINK_SECONDS`: the time spent on making a failed random case smaller.
+    pub shrink_time: Duration,
+    /// `FMHA_HANG_SECONDS`: work that takes longer counts as hung, and ends the program.
+    pub hang_time: Option<Duration>,
+    /// `FMHA_SANITIZER=1`: a checker watches the GPU, so sizes are small and no guard band hides a stray read from it.
+    pub sanitizer: bool,
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    seed: variable("FMHA_SEED").unwrap_or(0),
+    cases: variable("FMHA_CASES"),
+    launches: variable("FMHA_LAUNCHES"),
+    time_limit: variable("FMHA_SECONDS").map(Duration::from_secs),
+    shrink_time: Duration::from_secs(variable("FMHA_SHRINK_SECONDS").unwrap_or(10)),
+    hang_time: variable("FMHA_HANG_SECONDS").map(Duration::from_secs),
+    sanitizer: variable("FMHA_SANITIZER").is_some_and(|on: u8| on != 0),
+});
+
+fn variable<T: FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number, not `{text}`")))
+}

@@ -1,0 +1,98 @@
+//! The ways in which callers lay tensors out.
+
+use fmha::{DType, Layout, Operand};
+
+/// The unit of addresses and strides of the tensors that hold channels.
+const VECTOR_BYTES: usize = 16;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Strides {
+    /// As tight as alignment allows.
+    Packed,
+    /// Heads before tokens, with the tokens of each head padded to a multiple of this.
+    HeadMajor(usize),
+    /// A gap after each row, token and page.
+    Padded,
+    /// K and V, and Q if it fits beside them, as views of one buffer.
+    Fused,
+    /// K and V with a head stride of 0.
+    SharedHeads,
+    /// Q, K and V with a stride of 0 in their first dimension.
+    SharedOuter,
+}
+
+impl Strides {
+    pub const ALL: [Self; 6] =
+        [Self::Packed, Self::HeadMajor(1), Self::Padded, Self::Fused, Self::SharedHeads, Self::SharedOuter];
+
+    /// A tensor's strides, in elements. `transposed` is for a V of `[batch, heads, channels, keys]`.
+    pub(super) fn of(self, layout: &Layout, transposed: bool) -> Vec<usize> {
+        let (shape, (free, unit)) = (layout.shape(), freedom(layout));
+        let mut order: Vec<_> = (0..shape.len()).collect();
+        let tokens = free.checked_sub(2).filter(|_| unit > 1);
+        if let (Self::HeadMajor(_), Some(tokens)) = (self, tokens) {
+            order.swap(tokens, tokens + 1);
+        }
+        let (mut strides, mut inner) = (vec![0; shape.len()], 1_usize);
+        for dimension in order.into_iter().rev() {
+            if dimension < free {
+                inner = inner.next_multiple_of(unit) + if self == Self::Padded { unit } else { 0 };
+            }
+            strides[dimension] = inner;
+            inner *= match self {
+                Self::HeadMajor(multiple) if tokens == Some(dimension) => shape[dimension].next_multiple_of(multiple),
+                _ => shape[dimension],
+            };
+        }
+        match (self, layout.operand(), tokens) {
+            _ if layout.is_written() => {}
+            (Self::SharedHeads, Operand::K | Operand::V, Some(_)) => strides[if transposed { 1 } else { free - 1 }] = 0,
+            (Self::SharedOuter, Operand::Q | Operand::K | Operand::V, Some(_)) => strides[0] = 0,
+            _ => {}
+        }
+        strides
+    }
+}
+
+/// How many leading dimensions take any stride, and the elements that those strides are a multiple of.
+fn freedom(layout: &Layout) -> (usize, usize) {
+    use Operand::*;
+    let (outer, vector) = (layout.shape().len() - 1, VECTOR_BYTES / layout.dtype().size());
+    match layout.operand() {
+        _ if is_record(layout) => (1, vector),
+        Q | K | V | ExtraK | Out | PartialOut | NewK | NewV => (outer, vector),
+        PageTable | ExtraPageTable | Indices | ExtraIndices => (outer, 1),
+        PartialLse => (1, 1),
+        _ => (0, 1),
+    }
+}
+
+/// Whether it is a pool with rows of 584 or 656 bytes.
+fn is_record(layout: &Layout) -> bool {
+    matches!(
+        (layout.operand(), layout.dtype(), layout.shape()),
+        (Operand::K | Operand::ExtraK, DType::U8, [.., 584 | 656])
+    )
+}
+
+/// The first element and the strides of each tensor that [`Strides::Fused`] puts in one buffer.
+pub(super) fn fuse(layouts: &[Layout], transposed_v: bool) -> Vec<(Operand, usize, Vec<usize>)> {
+    let k = layouts.iter().find(|layout| layout.operand() == Operand::K);
+    let Some(k) = k.filter(|k| k.shape().len() > 2 && !k.is_written() && !is_record(k)) else { return Vec::new() };
+    let outer = &k.shape()[..k.shape().len() - 2];
+    let fits = |layout: &&Layout| {
+        (matches!(layout.operand(), Operand::Q | Operand::K) || (layout.operand() == Operand::V && !transposed_v))
+            && (layout.dtype(), layout.shape().len()) == (k.dtype(), k.shape().len())
+            && layout.shape().iter().zip(outer).all(|(extent, room)| extent <= room)
+    };
+    let width = |layout: &Layout| layout.shape()[outer.len()..].iter().product::<usize>();
+    let token: usize = layouts.iter().filter(fits).map(width).sum();
+    let outer_strides = (0..outer.len()).map(|dimension| token * outer[dimension + 1..].iter().product::<usize>());
+    let mut end = 0;
+    let place = |layout: &Layout| {
+        end += width(layout);
+        let strides = outer_strides.clone().chain([layout.shape()[outer.len() + 1], 1]).collect();
+        (layout.operand(), end - width(layout), strides)
+    };
+    layouts.iter().filter(fits).map(place).collect()
+}

@@ -1,0 +1,19 @@
+//! Parity of every architecture and driver with the reference, as one program that needs no files.
+//!
+//! A test is named `target::suite::case`. The targets are the simulators `sim80`, `sim90` and `sim100`, the GPU
+//! through cudarc (`cuda`) and through cust (`cust`, with that feature), and the GPU running the sm_80 kernels
+//! (`cuda_sm80`). [`harness::Settings`] lists the environment variables.
+
+mod harness;
+mod suites;
+
+use std::process::ExitCode;
+
+use harness::TargetKind;
+
+fn main() -> ExitCode {
+    let arguments = libtest_mimic::Arguments::from_args();
+    let tests = suites::all();
+    let trials = TargetKind::ALL.iter().flat_map(|&kind| tests.iter().filter_map(move |test| test.trial(kind)));
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}

@@ -1,0 +1,23 @@
+//! The tests.
+
+mod basic;
+mod founding;
+mod random;
+
+use fmha::Arch;
+
+use crate::harness::{Suite, Test};
+
+/// The architectures that have kernels for gathered keys.
+const GATHERING: &[Arch] = &[Arch::Sm90, Arch::Sm100];
+
+type Register = fn(&mut Suite);
+
+const SUITES: &[(&str, Register)] =
+    &[("basic", basic::register), ("founding", founding::register), ("random", random::register)];
+
+pub fn all() -> Vec<Test> {
+    let mut tests = Vec::new();
+    SUITES.iter().for_each(|&(name, register)| register(&mut Suite { name, tests: &mut tests }));
+    tests
+}

@@ -1,0 +1,183 @@
+//! Random problems that draw all features together.
+
+use fmha::{DType, Format, Keys, Mask, Pool, Queries, SinkBias};
+
+use super::GATHERING;
+use crate::harness::{Case, Data, Draw, Lengths, Strides, Suite, Target, for_random};
+
+pub fn register(suite: &mut Suite) {
+    suite.test("attention", |target| {
+        for_random(
+            target,
+            target.sized(2000, 40),
+            |draw| attention(draw, target),
+            |target, case| target.check(case).map(drop),
+        )
+    });
+    suite
+        .test("gathered", |target| {
+            for_random(
+                target,
+                target.sized(500, 16),
+                |draw| gathered(draw, target),
+                |target, case| target.check(case).map(drop),
+            )
+        })
+        .needs(GATHERING);
+}
+
+/// The multiplications that one case may cost the reference. Most are small, and a few fill a GPU several times over.
+fn budget(draw: &mut Draw, target: &Target) -> usize {
+    target.sized(draw.pick(&[16, 16, 16, 32, 32, 64, 64, 400]), 24) << 20
+}
+
+/// Dense, ragged or paged keys.
+pub fn attention(draw: &mut Draw, target: &Target) -> Case {
+    let budget = budget(draw, target);
+    let fp8 = draw.one_in(6);
+    let any_dim = 8 * draw.number(1..=32);
+    let head_dim = draw.pick(&[64, 64, 128, 128, 192, 256, any_dim, any_dim, any_dim, 512, 576]);
+    let head_dim = if fp8 { head_dim.next_multiple_of(16) } else { head_dim };
+    let any_group = draw.number(1..=140);
+    let group = draw.pick(&[1, 1, 1, 2, 4, 5, 6, 7, 8, 16, 64, any_group]);
+    let kv_heads = draw.pick(&[1, 1, 2, 3, 8]).min(256 / group).max(1);
+    let (source, heads) = (draw.number(0..=4), group * kv_heads);
+    let any_page = draw.number(1..=300);
+    let page_size = draw.pick(&[64, 16, 1, 2, 8, 32, 128, 256, any_page, any_page]);
+
+    let lengths = lengths(draw, target, budget / (2 * head_dim), group, kv_heads);
+    let mut case = match source {
+        0 | 1 => Case::dense(&lengths, heads, head_dim),
+        2 => Case::ragged(&lengths, heads, head_dim),
+        _ => Case::paged(&lengths, heads, head_dim, page_size),
+    };
+    let mask = mask(draw, &lengths);
+    let bias = draw.pick(&[None, Some(SinkBias::PerHead), Some(SinkBias::Shared)]);
+    let k_as_v = draw.one_in(if head_dim > 256 { 2 } else { 6 });
+    case.problem = (case.problem.kv_heads(kv_heads).mask(mask).k_as_v(k_as_v))
+        .sink_bias(bias.filter(|_| matches!(mask, Mask::Segmented { .. })))
+        .transposed_v(draw.one_in(3) && source < 2 && !k_as_v)
+        .format(if fp8 { Format::Fp8 } else { Format::Plain });
+    if draw.one_in(2) && head_dim == 192 {
+        case.problem.v_dim = 128;
+    }
+    loosen(draw, &mut case);
+    let dtype = draw.pick(&[DType::Bf16, DType::F16]);
+    options(draw, case.dtype(dtype))
+}
+
+/// Listed keys, or a window with or without compressed entries.
+pub fn gathered(draw: &mut Draw, target: &Target) -> Case {
+    let budget = budget(draw, target);
+    let head_dim = draw.pick(&[512, 512, 512, 576]);
+    let any_heads = draw.number(1..=200);
+    let heads = draw.pick(&[8, 16, 32, 64, 128, 1, any_heads, any_heads]);
+    let fp8 = if head_dim == 512 { Format::Fp8V4 } else { Format::Fp8V32 };
+    let formats = [(); 2].map(|()| draw.pick(&[Format::Plain, fp8]));
+    let pages = [(); 2].map(|()| draw.pick(&[64, 2, 1, 53, 61, 256]));
+    let (two_pools, listed) = (draw.one_in(2), !draw.one_in(3));
+
+    let lengths = lengths(draw, target, budget / (2 * head_dim), heads, 1);
+    let most = lengths.iter().map(|lengths| lengths.1).max().unwrap_or(0).min(4096);
+    let pools: [Pool; 2] = if listed {
+        [0, 1].map(|pool| Case::listed(formats[pool], pages[pool], draw.length(1..=most.max(1)), draw.one_in(2)))
+    } else {
+        let any_window = draw.length(1..=200);
+        let (window, ratio) = (draw.pick(&[128, any_window]), draw.pick(&[4, 128, 1, 7]));
+        [Case::window(&lengths, formats[0], pages[0], window), Case::compressed(&lengths, formats[1], pages[1], ratio)]
+    };
+    let mut case = Case::gathered(&lengths, heads, head_dim, pools[0], two_pools.then_some(pools[1]));
+    case.problem.inverse_rope = draw.pick(&[None, None, Some(1), Some(300)]);
+    if draw.one_in(3) && formats == [Format::Plain; 2] {
+        case.problem.dtype = DType::F16;
+    }
+    loosen(draw, &mut case);
+    options(draw, case)
+}
+
+/// The sequences of a prefill, a decode or a mixed batch, with at most `pairs` of a query row and a key.
+fn lengths(draw: &mut Draw, target: &Target, pairs: usize, group: usize, kv_heads: usize) -> Vec<Lengths> {
+    let (any_queries, any_batch) = (draw.length(1..=700), draw.magnitude(target.sized(600, 12)));
+    let mut sizes = [
+        draw.pick(&[1, 1, 2, 3, 5, any_batch, any_batch]),
+        draw.pick(&[1, 1, 2, 4, 16, 128, 256, any_queries, any_queries, any_queries]),
+        draw.length(1..=600) * draw.pick(&[1, 1, 1, 1, 4, target.sized(40, 8)]),
+    ];
+    // Making a key costs as much as some rows that see it, and a simulator pays for whole tiles.
+    let [least_rows, least_keys] = target.sized([8, 8], [32, 64]);
+    let cost =
+        |[batch, queries, keys]: [usize; 3]| batch * kv_heads * (queries * group + least_rows) * (keys + least_keys);
+    let mut turn = draw.number(0..=2);
+    let kept = turn;
+    while cost(sizes) > pairs && sizes != [1; 3] {
+        turn = (turn + 1) % 3;
+        // One size stays as it is for as long as the others can give way.
+        let others_are_least = (0..3).all(|size| size == kept || sizes[size] <= [1, 1, 150][size]);
+        if others_are_least && (turn == kept || sizes[kept] == 1) || (turn != kept && sizes[turn] > [1, 1, 150][turn]) {
+            sizes[turn] = (sizes[turn] * 2 / 3).max(1);
+        }
+    }
+    let [batch, queries, keys] = sizes;
+    let (uneven_queries, uneven_keys, square) = (draw.one_in(3), draw.one_in(2), draw.one_in(6));
+    let mut vary = |uneven: bool, most: usize| {
+        let any = draw.length(0..=most);
+        if uneven { draw.pick(&[most, any, any, any, any, 1, 0]) } else { most }
+    };
+    let sequence = |_| {
+        let (queries, keys) = (vary(uneven_queries, queries), vary(uneven_keys, keys));
+        (queries, if square { keys.min(queries) } else { keys })
+    };
+    (0..batch).map(sequence).collect()
+}
+
+fn mask(draw: &mut Draw, lengths: &[Lengths]) -> Mask {
+    let most = lengths.iter().map(|&(queries, keys)| queries.max(keys)).max().unwrap_or(0) + 2;
+    let (a, b, causal, limited) = (draw.length(0..=most), draw.magnitude(most) - 1, draw.one_in(2), draw.one_in(2));
+    draw.pick(&[
+        Mask::None,
+        Mask::None,
+        Mask::Causal,
+        Mask::Causal,
+        Mask::Window(if limited { b + 1 } else { a + 1 }),
+        if limited { Mask::Band { left: b, right: a } } else { Mask::Band { left: a, right: b } },
+        Mask::Segmented { n_comp: a, swa_len: limited.then_some(b), causal },
+    ])
+}
+
+/// Gives the plan more capacity than the lengths use, as a server does.
+fn loosen(draw: &mut Draw, case: &mut Case) {
+    if draw.one_in(5) {
+        *case = case.clone().ragged_queries();
+    }
+    let slack = draw.pick(&[0, 0, 0, 1, 100]);
+    if let Queries::Ragged { max_len, .. } = &mut case.problem.queries {
+        *max_len += slack;
+    }
+    match &mut case.problem.keys {
+        Keys::Dense { len } if slack > 0 => (*len, case.problem.kv_lens) = (*len + slack, true),
+        Keys::Ragged { max_len, .. } => *max_len += slack,
+        Keys::Paged { max_pages, .. } => *max_pages += slack,
+        _ => {}
+    }
+}
+
+/// What every source of keys can have.
+fn options(draw: &mut Draw, case: Case) -> Case {
+    let unnormalised = draw.one_in(6);
+    let scale = case.problem.scale * draw.pick(&[1.0, 1.0, 1.0, 1.0, 1.0, 0.37, 2.9, -1.0, 0.0]);
+    let problem = (case.problem.scale(scale).unnormalised(unnormalised))
+        .sink(draw.one_in(3) && !unnormalised)
+        .softcap(draw.pick(&[None, None, None, None, None, Some(50.0), Some(1.5)]))
+        .row_max(draw.one_in(6))
+        .splits(draw.pick(&[None, None, None, None, None, Some(1), Some(2), Some(3), Some(17)]))
+        .batch_invariant(draw.one_in(6));
+    Case {
+        problem,
+        data: draw.pick(&[Data::Normal, Data::Normal, Data::Normal, Data::Uniform, Data::Rising]),
+        strides: if draw.one_in(2) { draw.pick(&Strides::ALL) } else { Strides::Packed },
+        seed: draw.seed,
+        lse: !draw.one_in(8),
+        unseen_infinite: draw.one_in(8),
+        ..case
+    }
+}
