@@ -40,6 +40,8 @@ pub struct Launch {
     pub cluster: [u32; 3],
     /// Dynamic shared memory of each CTA.
     pub shared_bytes: u32,
+    /// The launch may overlap the one before it, so global memory must be left alone until `griddepcontrol.wait`.
+    pub programmatic: bool,
 }
 
 /// A simulated GPU. Launches run to their end, one after another.
@@ -132,7 +134,8 @@ impl Launch {
             ensure!([required, [1; 3]].contains(&self.cluster), Launch, "the entry needs clusters of {required:?}");
             self.cluster = required;
         }
-        let Self { grid, block, cluster, shared_bytes } = self;
+        let Self { grid, block, cluster, shared_bytes, programmatic } = self;
+        ensure!(!programmatic || arch != Arch::Sm80, Launch, "a programmatic launch needs sm_90 or later");
         let grid_fits = volume(grid) > 0 && grid[0] < 1 << 31 && grid[1].max(grid[2]) < 1 << 16;
         ensure!(grid_fits, Launch, "a grid of {grid:?} is empty or too large");
         let most = program.directive("maxntid").map_or(1024, volume).min(1024);

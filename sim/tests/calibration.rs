@@ -91,7 +91,13 @@ fn run(case: &Case, ptx: &str, seed: u64) -> Vec<f32> {
     // Two scratch pointers, which these kernels do not use.
     params.extend([vec![0; 8], vec![0; 8]]);
     let (launch, ctas) = (&notes(ptx, "// launch")[0], [case.get("ctas").max(1) as u32, 1, 1]);
-    let launch = Launch { grid: ctas, block: [32 * launch[0], 1, 1], cluster: ctas, shared_bytes: launch[1] };
+    let launch = Launch {
+        grid: ctas,
+        block: [32 * launch[0], 1, 1],
+        cluster: ctas,
+        shared_bytes: launch[1],
+        programmatic: false,
+    };
     let entry = if case.get("loop") == 1 { "loop" } else { "product" };
     let params: Vec<&[u8]> = params.iter().map(Vec::as_slice).collect();
     gpu.launch(&Module::parse(ptx).unwrap(), entry, launch, &params).unwrap();

@@ -155,10 +155,8 @@ impl Driver for Sim {
 
     unsafe fn launch(&self, stream: usize, function: usize, launch: &Launch, params: &[&[u8]]) -> Result<()> {
         let &Launch { grid, threads, cluster, shared_bytes, programmatic } = launch;
-        if programmatic && self.options.arch == Arch::Sm80 {
-            return Err(Error::Simulator("a programmatic launch needs sm_90 or later".into()));
-        }
-        let launch = fmha_sim::Launch { grid, block: [threads, 1, 1], cluster: [cluster, 1, 1], shared_bytes };
+        let launch =
+            fmha_sim::Launch { grid, block: [threads, 1, 1], cluster: [cluster, 1, 1], shared_bytes, programmatic };
         let params = params.iter().map(|bytes| bytes.to_vec()).collect();
         self.state().enqueue(stream, Command::Launch { function, launch, params })
     }

@@ -187,7 +187,7 @@ fn load(d: &mut Decoder, space: Space, buffer: Address, far: Far) -> Result<Acti
             let mut bytes = vec![0; transfer.len() as usize];
             for ((address, part), row) in transfer.rows.iter().zip(bytes.chunks_mut(transfer.row_len.max(1) as usize)) {
                 if !part.is_empty() {
-                    cluster.global.read(*address, &mut row[part.clone()])?;
+                    cluster.global()?.read(*address, &mut row[part.clone()])?;
                 }
             }
             let to = cluster.shared(space, buffer, lane, far.alignment())?;
@@ -222,7 +222,7 @@ fn store(buffer: Address, far: Far) -> Result<Action> {
             }
             for ((address, part), row) in transfer.rows.iter().zip(bytes.chunks(transfer.row_len.max(1) as usize)) {
                 if !part.is_empty() {
-                    cluster.global.check(*address, part.len())?;
+                    cluster.global()?.check(*address, part.len())?;
                     cluster.bulk_stores.push(BulkStore {
                         warp,
                         time,

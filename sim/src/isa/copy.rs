@@ -54,7 +54,7 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
             ensure!(taken <= len, Trap, "lane {lane} takes {taken} bytes for a copy of {len}");
             if taken > 0 && skipped >> lane & 1 == 0 {
                 let from = global(cluster.place(Space::Global, source, lane, len)?)?;
-                cluster.global.read(from, &mut bytes[..taken as usize])?;
+                cluster.global()?.read(from, &mut bytes[..taken as usize])?;
             }
             let at = cluster.shared(Space::Shared, destination, lane, len)?;
             cluster.touch(at, len, access, Proxy::Generic)?.copy_from_slice(&bytes[..len as usize]);

@@ -101,14 +101,20 @@ pub(crate) fn decode(d: &mut Decoder) -> Result<Action> {
         "wgmma" => warpgroup::wgmma(d),
         "setmaxnreg" => warpgroup::setmaxnreg(d),
         "tcgen05" => tcgen05::decode(d),
-        // Launches run one after another.
-        "griddepcontrol" => d.one_of(&["wait", "launch_dependents"]).and_then(|_| nothing()),
+        "griddepcontrol" if d.has("launch_dependents") => nothing(),
+        "griddepcontrol" => d.require(&["wait"]).and_then(|()| effect(await_earlier_launch)),
         "nanosleep" => d.ty().and(d.source()).and_then(|_| nothing()),
         _ => match d.ty().map_err(|_| unknown())? {
             ty if ty.float() && d.name != "selp" => float::decode(d, ty),
             ty => integer::decode(d, ty),
         },
     }
+}
+
+fn await_earlier_launch(cluster: &mut Cluster) -> Result {
+    let agent = cluster.earlier_launch();
+    cluster.warp().clock.advance(agent, 1);
+    Ok(())
 }
 
 fn control(d: &mut Decoder) -> Result<Action> {

@@ -19,7 +19,7 @@ pub(crate) enum Stream {
 
 pub(crate) const STREAMS: usize = 6;
 
-/// A stream of some warp or, numbered after all of those, an mbarrier, whose time counts its phases.
+/// A stream of some warp. After all of those come the earlier launch, and then the mbarriers, which count phases.
 pub(crate) type Agent = usize;
 
 impl Stream {

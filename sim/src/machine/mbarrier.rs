@@ -1,6 +1,6 @@
 //! mbarriers, and the signals that asynchronous work sends them.
 
-use super::clock::{Clock, STREAMS, Stream};
+use super::clock::{Agent, Clock, Stream};
 use super::shadow::{Access, Use};
 use super::shared::{Proxy, Shared};
 use super::{Cluster, Random};
@@ -41,6 +41,10 @@ pub(super) struct InFlight {
 }
 
 impl Cluster<'_> {
+    fn mbarrier_agent(&self, index: usize) -> Agent {
+        self.earlier_launch() + 1 + index
+    }
+
     pub fn init_mbarrier(&mut self, at: Shared, count: u32) -> Result {
         ensure!((1..LIMIT).contains(&count.into()), Barrier, "an mbarrier cannot count {count} arrivals");
         if self.ctas[at.cta].mbarriers.contains_key(&at.offset) {
@@ -89,7 +93,7 @@ impl Cluster<'_> {
 
     /// Counts `arrivals`, and adds `bytes` to those expected.
     pub fn update_mbarrier(&mut self, index: usize, arrivals: u32, bytes: i64) -> Result {
-        let agent = self.warps.len() * STREAMS + index;
+        let agent = self.mbarrier_agent(index);
         let barrier = &mut self.mbarriers[index];
         barrier.bytes += bytes;
         if barrier.bytes.abs() >= LIMIT || arrivals > barrier.pending {
@@ -108,7 +112,7 @@ impl Cluster<'_> {
 
     /// An access that is over when the barrier's current phase ends.
     pub fn access_until(&self, kind: Use, barrier: usize) -> Access {
-        let (agent, time) = (self.warps.len() * STREAMS + barrier, self.mbarriers[barrier].phase + 1);
+        let (agent, time) = (self.mbarrier_agent(barrier), self.mbarriers[barrier].phase + 1);
         Access { kind, agent: agent as u32, time, warp: self.current as u16, pc: self.pc }
     }
 

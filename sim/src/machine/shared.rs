@@ -1,9 +1,10 @@
 //! Address spaces, and checked access to shared memory.
 
-use super::clock::{STREAMS, Stream};
+use super::clock::{Agent, STREAMS, Stream};
 use super::shadow::{Access, Hazard, Use};
 use super::{Cluster, Warp};
 use crate::fault::{Result, ensure, fault};
+use crate::global::Global;
 use crate::ptx::Address;
 
 /// The first kibibyte of shared memory is the system's.
@@ -141,10 +142,22 @@ impl Cluster<'_> {
         Ok(())
     }
 
+    /// The agent that `griddepcontrol.wait` waits for.
+    pub fn earlier_launch(&self) -> Agent {
+        self.warps.len() * STREAMS
+    }
+
+    /// Global memory, if the running warp may use it yet.
+    pub fn global(&mut self) -> Result<&mut Global> {
+        let ours = !self.grid.launch.programmatic || self.warps[self.current].clock.get(self.earlier_launch()).done > 0;
+        ensure!(ours, Race, "a programmatic launch uses global memory before `griddepcontrol.wait`");
+        Ok(self.global)
+    }
+
     /// An ordinary read from any space.
     pub fn load(&mut self, place: Place, into: &mut [u8], kind: Use) -> Result {
         match place {
-            Place::Global(address) => return self.global.read(address, into),
+            Place::Global(address) => self.global()?.read(address, into)?,
             Place::Param(offset) => {
                 let bytes = self.grid.params.get(offset..offset + into.len());
                 into.copy_from_slice(bytes.ok_or_else(|| fault!(OutOfBounds, "{offset} is past the parameters"))?);
@@ -160,7 +173,7 @@ impl Cluster<'_> {
     /// An ordinary write to any space.
     pub fn store(&mut self, place: Place, bytes: &[u8], kind: Use) -> Result {
         match place {
-            Place::Global(address) => self.global.write(address, bytes),
+            Place::Global(address) => self.global()?.write(address, bytes),
             Place::Param(_) => Err(fault!(OutOfBounds, "parameters cannot be written")),
             Place::Shared(at) => {
                 let access = self.access(kind, Stream::Generic);

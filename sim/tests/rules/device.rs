@@ -43,7 +43,13 @@ fn illegal_tensor_maps_are_refused() {
 fn illegal_launches_are_refused() {
     let module =
         |target| Module::parse(&format!(".target {target}\n.entry k(.param .u32 p) .maxntid 128 {{ }}")).unwrap();
-    let good = Launch { grid: [4, 1, 1], block: [128, 1, 1], cluster: [2, 1, 1], shared_bytes: 227 << 10 };
+    let good = Launch {
+        grid: [4, 1, 1],
+        block: [128, 1, 1],
+        cluster: [2, 1, 1],
+        shared_bytes: 227 << 10,
+        programmatic: false,
+    };
     let outcome = |arch, target, entry, launch, param: &[u8]| {
         Gpu::new(arch).launch(&module(target), entry, launch, &[param]).map_err(|fault| fault.kind())
     };

@@ -55,8 +55,9 @@ impl Kernel<'_> {
         gpu.write(address, &matrix)?;
         let (dims, strides, box_dims) = (&[64, 64], &[128], &[64, 8]);
         let map = TensorMap { data_type: DataType::U16, address, dims, strides, box_dims, swizzle: Swizzle::B128 };
-        let ctas = [self.ctas, 1, 1];
-        let launch = Launch { grid: ctas, block: [self.threads, 1, 1], cluster: ctas, shared_bytes: 32768 + 64 };
+        let (ctas, programmatic) = ([self.ctas, 1, 1], self.body.contains("griddepcontrol"));
+        let launch =
+            Launch { grid: ctas, block: [self.threads, 1, 1], cluster: ctas, shared_bytes: 32768 + 64, programmatic };
         gpu.launch(&module, "test", launch, &[&map.encode()?, &out.to_le_bytes(), &address.to_le_bytes()])?;
         gpu.read(out, &mut result)?;
         gpu.read(address, &mut matrix)?;

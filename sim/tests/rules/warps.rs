@@ -140,3 +140,10 @@ fn seeds_choose_different_orders() {
     assert_eq!(order(1), order(1));
     assert!((0..32).map(order).collect::<std::collections::HashSet<_>>().len() > 8);
 }
+
+#[test]
+fn a_programmatic_launch_awaits_the_one_before() {
+    let body = "griddepcontrol.launch_dependents; @%first griddepcontrol.wait; bar.sync 0; st.u32 [%out], 1;";
+    kernel(64, body).gives(|_| 1);
+    kernel(64, body).reports(("bar.sync 0;", ""), Race, "before `griddepcontrol.wait`");
+}
