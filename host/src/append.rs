@@ -1,9 +1,14 @@
 //! Writes new keys and values into a paged cache.
 
+use fmha_params::args::{self, Storage};
+use fmha_params::rowwise::{AppendArgs, RowGrid};
+use fmha_params::variant::Family;
+
 use crate::Operand::{K, KScale, NewK, NewV, Slots, V, VScale};
 use crate::error::require;
-use crate::lowering::{Lowering, Operation, Target, operation_methods, setters};
+use crate::lowering::{Lowering, OneLaunch, Operation, Target, operation_methods, setters};
 use crate::problem::{check_dtype, check_format, check_head_dims, check_heads};
+use crate::tensors::Operands;
 use crate::{Arch, DType, Format, Layout, Result, limits};
 
 /// Writes new keys and values into a paged cache or a gathered pool, quantising them to its [`Format`].
@@ -75,6 +80,25 @@ impl Append {
     pub(crate) fn has_v(&self) -> bool {
         !self.k_as_v && self.format.record().is_none()
     }
+
+    fn lower_rows(&self, storage: Storage, target: Target) -> Box<dyn Lowering> {
+        // The limits keep these within 32 bits.
+        let [tokens, heads, pages, page_size] =
+            [self.tokens, self.kv_heads, self.pages, self.page_size].map(|size| size as u32);
+        let [k_dim, v_dim] = [self.head_dim, if self.has_v() { self.v_dim } else { 0 }].map(|dim| dim as u32);
+        let grid = RowGrid::new(tokens, heads, k_dim);
+        let arguments = move |tensors: &Operands| {
+            let caches = [(K, KScale, k_dim), (V, VScale, v_dim)].map(|(cache, scale, dim)| args::Operand {
+                rows: tensors[cache].rows(),
+                scale: tensors[scale].per_head(),
+                dim,
+                storage,
+            });
+            let new = [NewK, NewV].map(|operand| tensors[operand].flat_rows());
+            AppendArgs { new, caches, slots: tensors[Slots].address, grid, page_size, pages }
+        };
+        Box::new(OneLaunch { variant: target.variant(Family::Append, self.dtype), ctas: grid.ctas(), arguments })
+    }
 }
 
 impl Operation for Append {
@@ -110,7 +134,8 @@ impl Operation for Append {
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
         match self.format {
             Format::Fp8V4 | Format::Fp8V32 => crate::gathered::lower_append(self, target),
-            Format::Plain | Format::Fp8 => Err(target.unsupported("there is no append kernel")),
+            Format::Plain => Ok(self.lower_rows(Storage::Plain, target)),
+            Format::Fp8 => Ok(self.lower_rows(Storage::Fp8, target)),
         }
     }
 }

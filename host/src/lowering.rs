@@ -5,7 +5,7 @@
 
 use fmha_params::variant::{Element, Family, Variant};
 
-use crate::driver::{Kernel, Queue};
+use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::tensors::Operands;
 use crate::{Arch, DType, Error, Layout, Result};
 
@@ -61,6 +61,26 @@ pub(crate) trait Lowering: Send + Sync {
     ///
     /// Each of `tensors` must be memory of the queue's device for the whole of its layout, until the work is done.
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()>;
+}
+
+/// An operation that is one launch of a kernel with one parameter.
+pub(crate) struct OneLaunch<F> {
+    pub variant: Variant,
+    pub ctas: u32,
+    /// Makes the kernel's parameter from the tensors of a run.
+    pub arguments: F,
+}
+
+impl<A: Copy, F: Fn(&Operands) -> A + Send + Sync> Lowering for OneLaunch<F> {
+    fn kernel_names(&self) -> Vec<String> {
+        vec![self.variant.to_string()]
+    }
+
+    unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
+        let mut args = (self.arguments)(tensors);
+        // SAFETY: this is the kernel's parameter, and describes the caller's tensors.
+        unsafe { queue.launch(&kernels[0], &Launch::of(self.variant, self.ctas), &[parameter(&mut args)]) }
+    }
 }
 
 /// The public methods that every [`Operation`] has, inherent so that callers import no trait.

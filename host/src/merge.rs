@@ -1,8 +1,13 @@
 //! Joins results over disjoint keys.
 
+use fmha_params::args::Outputs;
+use fmha_params::rowwise::{MergeArgs, RowGrid};
+use fmha_params::variant::Family;
+
 use crate::error::require;
-use crate::lowering::{Lowering, Operation, Target, operation_methods, setters};
+use crate::lowering::{Lowering, OneLaunch, Operation, Target, operation_methods, setters};
 use crate::problem::{check_dtype, check_heads};
+use crate::tensors::Operands;
 use crate::{Arch, DType, Layout, Operand, Result, limits};
 
 /// Joins normalised attention results over disjoint keys: `out = sum_s exp(lse_s - lse) out_s`.
@@ -81,6 +86,15 @@ impl Operation for Merge {
     }
 
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
-        Err(target.unsupported("there is no merge kernel"))
+        // The limits keep these within 32 bits.
+        let [parts, tokens, heads, dim] = [self.parts, self.tokens, self.heads, self.v_dim].map(|size| size as u32);
+        let grid = RowGrid::new(tokens, heads, dim);
+        let arguments = move |tensors: &Operands| {
+            let [out, lse] = [Operand::Out, Operand::Lse].map(|operand| tensors[operand].flat_rows());
+            let outputs = Outputs { out, lse, sink: tensors[Operand::Sink].per_head(), ..Outputs::default() };
+            let [outs, lses] = [Operand::PartialOut, Operand::PartialLse].map(|operand| tensors[operand].rows());
+            MergeArgs { outs, lses, outputs, grid, parts, dim }
+        };
+        Ok(Box::new(OneLaunch { variant: target.variant(Family::Merge, self.dtype), ctas: grid.ctas(), arguments }))
     }
 }

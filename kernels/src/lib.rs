@@ -15,7 +15,9 @@ use fmha_params::table;
 use fmha_params::variant::{Arch, Variant};
 
 pub mod epilogue;
+pub mod fp8;
 pub mod fragment;
+pub mod join;
 pub mod ptx;
 #[cfg(not(arch = "sm80"))]
 pub mod ring;
@@ -25,8 +27,12 @@ pub mod softmax;
 pub mod source;
 pub mod tile;
 
+#[cfg(family = "append")]
+mod append;
 #[cfg(family = "combine")]
 mod combine;
+#[cfg(family = "merge")]
+mod merge;
 #[cfg(arch = "sm90")]
 pub mod sm90;
 

@@ -9,6 +9,7 @@ pub mod args;
 pub mod bundle;
 pub mod layout;
 pub mod mask;
+pub mod rowwise;
 pub mod schedule;
 pub mod scoring;
 pub mod sm90;

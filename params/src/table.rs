@@ -11,7 +11,7 @@ const fn products(tiling: Tiling) -> Tiling {
     Tiling { softmax: false, ..tiling }
 }
 
-const SM80: &[Family] = &[Family::Combine];
+const SM80: &[Family] = &[Family::Combine, Family::Merge, Family::Append];
 
 const SM90: &[Family] = &[
     Family::Sm90Attention(tiles([64, 64], 1, 64, 128, 4)),
@@ -23,9 +23,11 @@ const SM90: &[Family] = &[
     Family::Sm90Attention(tiles([256, 256], 2, 64, 80, 2)),
     Family::Sm90Attention(products(tiles([128, 128], 2, 64, 128, 2))),
     Family::Combine,
+    Family::Merge,
+    Family::Append,
 ];
 
-const SM100: &[Family] = &[Family::Combine];
+const SM100: &[Family] = &[Family::Combine, Family::Merge, Family::Append];
 
 /// The kernels of one architecture. Each is compiled for both element types.
 pub const fn families(arch: Arch) -> &'static [Family] {

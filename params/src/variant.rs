@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::sm90;
+use crate::{rowwise, sm90};
 
 /// A GPU architecture with kernels of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +113,10 @@ pub enum Family {
     Sm90Attention(Tiling),
     /// Joins the pieces of tiles whose keys were split.
     Combine,
+    /// Joins normalised results over disjoint keys.
+    Merge,
+    /// Writes new rows into a 16-bit or FP8 cache.
+    Append,
 }
 
 /// What a launch of a kernel must ask for.
@@ -132,6 +136,8 @@ impl Family {
         match self {
             Self::Sm90Attention(_) => "attention",
             Self::Combine => "combine",
+            Self::Merge => "merge",
+            Self::Append => "append",
         }
     }
 
@@ -139,7 +145,7 @@ impl Family {
     pub const fn tiling(self) -> Option<Tiling> {
         match self {
             Self::Sm90Attention(tiling) => Some(tiling),
-            Self::Combine => None,
+            _ => None,
         }
     }
 
@@ -153,6 +159,7 @@ impl Family {
         match self {
             Self::Sm90Attention(tiling) => sm90::footprint(tiling),
             Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 1 },
+            Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The kernels' arguments for one run.
 
-use fmha_params::args::{self, Args, Batch, Outputs, Pages, PerHead, Rows, Storage};
+use fmha_params::args::{self, Args, Batch, Outputs, Pages, PerHead, Storage};
 use fmha_params::schedule::Schedule;
 use fmha_params::scoring::{Scoring, Units};
 use fmha_params::variant::Tiling;
@@ -11,11 +11,10 @@ use crate::{Format, Keys, Mask, Operand, Problem, Queries, SinkBias};
 
 pub(super) fn of(problem: &Problem, tiling: Tiling, schedule: Schedule, tensors: &Operands) -> Args {
     let address = |operand| tensors[operand].address;
-    let per_head = |operand| PerHead { address: address(operand), stride: 4 };
+    let per_head = |operand| tensors[operand].per_head();
     // Ragged tensors have no outer dimension, nor have the matrices of the two-products diagnostic.
     let rows = |operand, is_ragged: bool| {
-        let [a, b, c, _] = tensors[operand].strides;
-        Rows { address: address(operand), strides: if is_ragged || !tiling.softmax { [0, a, b] } else { [a, b, c] } }
+        if is_ragged || !tiling.softmax { tensors[operand].flat_rows() } else { tensors[operand].rows() }
     };
     let query_rows = |operand| rows(operand, matches!(problem.queries, Queries::Ragged { .. }));
     let cache = |operand, scale, dim| args::Operand {

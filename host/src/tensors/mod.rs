@@ -11,6 +11,8 @@ mod tests;
 
 use std::ops::Index;
 
+use fmha_params::args::{PerHead, Rows};
+
 pub use borrowed::Tensors;
 pub use dtype::{DType, Scalar};
 pub(crate) use dtype::{Holds, bytes_of, bytes_of_mut};
@@ -36,6 +38,23 @@ pub(crate) struct Tensor {
 
 impl Tensor {
     const ABSENT: Self = Self { address: 0, strides: [0; MAX_RANK], span: 0 };
+
+    /// As rows of `[outer, token, head]`.
+    pub fn rows(&self) -> Rows {
+        let [outer, token, head, _] = self.strides;
+        Rows { address: self.address, strides: [outer, token, head] }
+    }
+
+    /// As rows of `[token, head]`, with no outer dimension.
+    pub fn flat_rows(&self) -> Rows {
+        let [token, head, ..] = self.strides;
+        Rows { address: self.address, strides: [0, token, head] }
+    }
+
+    /// As one `f32` for each head.
+    pub fn per_head(&self) -> PerHead {
+        PerHead { address: self.address, stride: 4 }
+    }
 }
 
 /// The checked tensors of a run: `tensors[Operand::Q]`.

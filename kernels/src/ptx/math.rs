@@ -2,6 +2,8 @@
 
 use core::f32::consts::{LN_2, LOG2_E};
 
+use fmha_params::variant::Element;
+
 /// `a * b + c`, rounded once.
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     pure!(reg32: "fma.rn.f32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c)
@@ -46,4 +48,30 @@ pub fn pack(low: f32, high: f32) -> u32 {
 pub fn pack_all<const N: usize, const HALF: usize>(values: &[f32; N]) -> [u32; HALF] {
     const { assert!(N == 2 * HALF) };
     core::array::from_fn(|i| pack(values[2 * i], values[2 * i + 1]))
+}
+
+/// The two values of a packed pair, the low one first.
+pub fn unpack(pair: u32) -> [f32; 2] {
+    match crate::VARIANT.element {
+        Element::Bf16 => [pair << 16, pair & 0xFFFF_0000].map(f32::from_bits),
+        Element::F16 => {
+            [pair as u16, (pair >> 16) as u16].map(|half| pure!(reg32: "cvt.f32.f16 {}, {};", in(reg16) half))
+        }
+    }
+}
+
+/// [`unpack`] for every pair; `HALF` is half of `N`.
+pub fn unpack_all<const N: usize, const HALF: usize>(pairs: &[u32; HALF]) -> [f32; N] {
+    const { assert!(N == 2 * HALF) };
+    core::array::from_fn(|i| unpack(pairs[i / 2])[i % 2])
+}
+
+/// `a * b + c` for packed pairs of the kernel's element type. It keeps subnormal numbers.
+pub fn fma_pairs(a: u32, b: u32, c: u32) -> u32 {
+    pure!(reg32: concat!("fma.rn.", env!("FMHA_ELEMENT"), "x2 {}, {}, {}, {};"), in(reg32) a, in(reg32) b, in(reg32) c)
+}
+
+/// Byte `i` of the result is the byte of `word` that digit `i` of `selector` names. Adding 8 gives its sign, eightfold.
+pub fn permute_bytes(word: u32, selector: u32) -> u32 {
+    pure!(reg32: "prmt.b32 {}, {}, 0, {};", in(reg32) word, in(reg32) selector)
 }

@@ -1,0 +1,32 @@
+//! Joins results over disjoint keys: the arithmetic of the combine and merge kernels.
+
+use core::array::from_fn;
+
+use crate::ptx::math;
+use crate::softmax::Totals;
+
+/// Sums `N` channels of `count` parts, in their order. `part` loads a part's sums of weighted values, and its totals.
+///
+/// The loads of `BATCH` parts are in flight together, as these kernels' time is the latency of their loads.
+pub fn join<const N: usize, const BATCH: usize>(
+    count: u32,
+    part: impl Fn(u32) -> ([f32; N], Totals),
+) -> ([f32; N], Totals) {
+    let (mut channels, mut totals) = ([0.0; N], Totals { max: f32::NEG_INFINITY, sum: 0.0 });
+    let mut first = 0;
+    while first < count {
+        let parts: [_; BATCH] = from_fn(|i| part((first + i as u32).min(count - 1)));
+        let max = parts.map(|(_, totals)| totals.max).into_iter().fold(totals.max, f32::max);
+        let weight = |own: f32| if own == f32::NEG_INFINITY { 0.0 } else { math::exp(own - max) };
+        channels = channels.map(|channel| channel * weight(totals.max));
+        totals = Totals { max, sum: totals.sum * weight(totals.max) };
+        for i in 0..BATCH {
+            let (sums, own) = parts[i];
+            let weight = if first + (i as u32) < count { weight(own.max) } else { 0.0 };
+            channels = from_fn(|c| math::fma(sums[c], weight, channels[c]));
+            totals.sum = math::fma(own.sum, weight, totals.sum);
+        }
+        first += BATCH as u32;
+    }
+    (channels, totals)
+}
