@@ -1,0 +1,143 @@
+//! The descriptions of the operations. Choices are integers, so that a wrong one is an error and not undefined.
+#![allow(missing_docs, reason = "a field with no comment is that of the Rust operation")]
+
+/// The type of queries and outputs.
+pub const FMHA_DTYPE_BF16: u32 = 0;
+pub const FMHA_DTYPE_F16: u32 = 1;
+
+/// `k` and `v` are [batch, k_len, kv_heads, dim].
+pub const FMHA_KEYS_DENSE: u32 = 0;
+/// They are [k_total, kv_heads, dim], with `cu_seqlens_k`.
+pub const FMHA_KEYS_RAGGED: u32 = 1;
+/// They are [pages, page_size, kv_heads, dim], with `page_table` and `kv_lens`.
+pub const FMHA_KEYS_PAGED: u32 = 2;
+/// Rows of `k` and `extra_k` are listed in `indices` and `extra_indices`.
+pub const FMHA_KEYS_LISTED: u32 = 3;
+/// A window of `k` and the completed entries of `extra_k` follow from `kv_lens`, through a page table each.
+pub const FMHA_KEYS_WINDOW_AND_COMPRESSED: u32 = 4;
+
+/// The queries' own type.
+pub const FMHA_FORMAT_PLAIN: u32 = 0;
+/// e4m3, with `k_scale` and `v_scale`.
+pub const FMHA_FORMAT_FP8: u32 = 1;
+/// DeepSeek-V4's rows of 584 bytes.
+pub const FMHA_FORMAT_FP8_V4: u32 = 2;
+/// DeepSeek-V3.2's rows of 656 bytes.
+pub const FMHA_FORMAT_FP8_V32: u32 = 3;
+
+/// Which keys are visible.
+pub const FMHA_MASK_NONE: u32 = 0;
+pub const FMHA_MASK_CAUSAL: u32 = 1;
+pub const FMHA_MASK_WINDOW: u32 = 2;
+pub const FMHA_MASK_BAND: u32 = 3;
+pub const FMHA_MASK_SEGMENTED: u32 = 4;
+
+/// The shape of `sink_bias`.
+pub const FMHA_SINK_BIAS_NONE: u32 = 0;
+pub const FMHA_SINK_BIAS_PER_HEAD: u32 = 1;
+pub const FMHA_SINK_BIAS_SHARED: u32 = 2;
+
+/// Memory in pages: a paged cache or a gathered pool. For dense and ragged keys, only `format` applies.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct FmhaCache {
+    /// An `FMHA_FORMAT_`.
+    pub format: u32,
+    pub pages: usize,
+    pub page_size: usize,
+    /// Columns of its page table.
+    pub max_pages: usize,
+    /// Listed keys: indices a query.
+    pub topk: usize,
+    /// Listed keys: whether there is a `topk_lens` for this pool.
+    pub topk_lens: bool,
+}
+
+/// Attention, as the Rust `Problem` documents it. A field that is 0 has its default.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct FmhaAttention {
+    /// `sizeof(FmhaAttention)`.
+    pub size: usize,
+    /// An `FMHA_DTYPE_`.
+    pub dtype: u32,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub v_dim: usize,
+    pub batch: usize,
+    /// Queries in each sequence; for ragged ones, in the longest.
+    pub q_len: usize,
+    /// Whether `q` is [q_total, heads, head_dim], with `cu_seqlens_q`.
+    pub ragged_q: bool,
+    pub q_total: usize,
+    /// An `FMHA_KEYS_`.
+    pub keys: u32,
+    /// Dense keys in each sequence; for ragged ones, in the longest.
+    pub k_len: usize,
+    pub k_total: usize,
+    /// `k` and `v`.
+    pub cache: FmhaCache,
+    /// `extra_k`, unless its `page_size` is 0.
+    pub extra: FmhaCache,
+    /// Tokens in each compressed entry of `extra_k`.
+    pub compression_ratio: usize,
+    /// Whether dense keys come with `kv_lens`.
+    pub kv_lens: bool,
+    pub k_as_v: bool,
+    pub transposed_v: bool,
+    /// An `FMHA_MASK_`.
+    pub mask: u32,
+    /// Keys in the window, the query's own included: of `FMHA_MASK_WINDOW` or `FMHA_KEYS_WINDOW_AND_COMPRESSED`.
+    pub window: usize,
+    pub band_left: usize,
+    pub band_right: usize,
+    /// The segmented mask: its compressed entries, its valid rows (0 for all) and whether it is causal.
+    pub n_comp: usize,
+    pub swa_len: usize,
+    pub segment_causal: bool,
+    pub scale: f32,
+    pub softcap: f32,
+    pub sink: bool,
+    /// An `FMHA_SINK_BIAS_`.
+    pub sink_bias: u32,
+    pub unnormalised: bool,
+    pub row_max: bool,
+    /// Rows of `rope_table`, to rotate the output back.
+    pub inverse_rope: usize,
+    pub splits: usize,
+    pub batch_invariant: bool,
+    /// Runs the sm_80 kernels on any GPU.
+    pub force_sm80: bool,
+}
+
+/// Joins `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct FmhaMerge {
+    /// `sizeof(FmhaMerge)`.
+    pub size: usize,
+    pub dtype: u32,
+    pub parts: usize,
+    pub tokens: usize,
+    pub heads: usize,
+    pub v_dim: usize,
+    pub sink: bool,
+}
+
+/// Writes `new_k` and `new_v` [tokens, kv_heads, dim] to the `slots` of `k` and `v`.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct FmhaAppend {
+    /// `sizeof(FmhaAppend)`.
+    pub size: usize,
+    pub dtype: u32,
+    pub tokens: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub v_dim: usize,
+    pub k_as_v: bool,
+    pub format: u32,
+    pub pages: usize,
+    pub page_size: usize,
+}

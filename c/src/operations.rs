@@ -1,0 +1,145 @@
+//! From C descriptions to Rust operations.
+
+use fmha::{Append, Arch, DType, Format, Keys, Mask, Merge, Pool, Problem, Queries, Selection, SinkBias};
+
+use crate::descriptions::*;
+use crate::status::{Result, invalid, required};
+
+/// Reads a description, once its first field has shown that the caller's header agrees on its size.
+///
+/// # Safety
+///
+/// `description` is null, or points to as many bytes as its first field says.
+pub(crate) unsafe fn read<T: Copy>(description: *const T) -> Result<T> {
+    // SAFETY: the caller answers for the first field, and the first field for the rest.
+    unsafe {
+        match *required("description", description.cast::<usize>().as_ref())? {
+            size if size == size_of::<T>() => Ok(*description),
+            size => Err(invalid(format!("the description's `size` must be {}, not {size}", size_of::<T>()))),
+        }
+    }
+}
+
+/// The choice with this number. `choices` are in the order of their constants.
+fn choose<T: Copy>(field: &str, number: u32, choices: &[T]) -> Result<T> {
+    choices.get(number as usize).copied().ok_or_else(|| invalid(format!("`{field}` cannot be {number}")))
+}
+
+fn dtype(number: u32) -> Result<DType> {
+    choose("dtype", number, &[DType::Bf16, DType::F16])
+}
+
+fn format(number: u32) -> Result<Format> {
+    choose("format", number, &[Format::Plain, Format::Fp8, Format::Fp8V4, Format::Fp8V32])
+}
+
+fn given<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
+
+impl FmhaCache {
+    fn pool(self, selection: Selection) -> Result<Pool> {
+        Ok(Pool::new(format(self.format)?, self.pages, self.page_size, selection))
+    }
+
+    fn listed(self) -> Selection {
+        Selection::Listed { topk: self.topk, lens: self.topk_lens }
+    }
+}
+
+impl FmhaAttention {
+    pub(crate) fn problem(&self) -> Result<Problem> {
+        self.refuse_stray_fields()?;
+        let queries = match self.ragged_q {
+            true => Queries::Ragged { batch: self.batch, total: self.q_total, max_len: self.q_len },
+            false => Queries::Dense { batch: self.batch, len: self.q_len },
+        };
+        let default = Problem::new(dtype(self.dtype)?, self.heads, self.head_dim, queries, self.source()?);
+        let gathered = matches!(default.keys, Keys::Gathered { .. });
+        let biases = [None, Some(SinkBias::PerHead), Some(SinkBias::Shared)];
+        Ok(default
+            .kv_heads(given(self.kv_heads).unwrap_or(default.kv_heads))
+            .v_dim(given(self.v_dim).unwrap_or(default.v_dim))
+            .kv_lens(self.kv_lens)
+            .k_as_v(self.k_as_v || gathered)
+            .transposed_v(self.transposed_v)
+            .format(if gathered { Format::Plain } else { format(self.cache.format)? })
+            .mask(self.visible()?)
+            .scale(given(self.scale).unwrap_or(default.scale))
+            .softcap(given(self.softcap))
+            .sink(self.sink)
+            .sink_bias(choose("sink_bias", self.sink_bias, &biases)?)
+            .unnormalised(self.unnormalised)
+            .row_max(self.row_max)
+            .inverse_rope(given(self.inverse_rope))
+            .splits(given(self.splits))
+            .batch_invariant(self.batch_invariant)
+            .arch(self.force_sm80.then_some(Arch::Sm80)))
+    }
+
+    /// A field that is set and would be ignored means that its `mask` or `keys` was forgotten.
+    fn refuse_stray_fields(&self) -> Result {
+        let positional = self.keys == FMHA_KEYS_WINDOW_AND_COMPRESSED;
+        let segments = self.n_comp | self.swa_len | usize::from(self.segment_causal);
+        let fields = [
+            ("q_total", self.q_total, self.ragged_q),
+            ("k_total", self.k_total, self.keys == FMHA_KEYS_RAGGED),
+            ("k_len", self.k_len, self.keys < FMHA_KEYS_PAGED),
+            ("cache.page_size", self.cache.page_size, self.keys >= FMHA_KEYS_PAGED),
+            ("extra.page_size", self.extra.page_size, self.keys >= FMHA_KEYS_LISTED),
+            ("topk", self.cache.topk | self.extra.topk, self.keys == FMHA_KEYS_LISTED),
+            ("compression_ratio", self.compression_ratio, positional && self.extra.page_size > 0),
+            ("window", self.window, positional || self.mask == FMHA_MASK_WINDOW),
+            ("band_left or band_right", self.band_left | self.band_right, self.mask == FMHA_MASK_BAND),
+            ("n_comp, swa_len or segment_causal", segments, self.mask == FMHA_MASK_SEGMENTED),
+        ];
+        match fields.into_iter().find(|&(_, value, applies)| value != 0 && !applies) {
+            Some((name, ..)) => {
+                Err(invalid(format!("{name} is set, and does not apply to these queries, keys and mask")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn source(&self) -> Result<Keys> {
+        let Self { cache, extra, .. } = *self;
+        let gathered = |first, second| {
+            let extra = given(extra.page_size).map(|_| extra.pool(second)).transpose()?;
+            Ok(Keys::Gathered { pool: cache.pool(first)?, extra })
+        };
+        match self.keys {
+            FMHA_KEYS_DENSE => Ok(Keys::Dense { len: self.k_len }),
+            FMHA_KEYS_RAGGED => Ok(Keys::Ragged { total: self.k_total, max_len: self.k_len }),
+            FMHA_KEYS_PAGED => {
+                Ok(Keys::Paged { pages: cache.pages, page_size: cache.page_size, max_pages: cache.max_pages })
+            }
+            FMHA_KEYS_LISTED => gathered(cache.listed(), extra.listed()),
+            FMHA_KEYS_WINDOW_AND_COMPRESSED => gathered(
+                Selection::Window { len: self.window, max_pages: cache.max_pages },
+                Selection::Compressed { ratio: self.compression_ratio, max_pages: extra.max_pages },
+            ),
+            number => choose("keys", number, &[]),
+        }
+    }
+
+    fn visible(&self) -> Result<Mask> {
+        let band = Mask::Band { left: self.band_left, right: self.band_right };
+        let segmented =
+            Mask::Segmented { n_comp: self.n_comp, swa_len: given(self.swa_len), causal: self.segment_causal };
+        choose("mask", self.mask, &[Mask::None, Mask::Causal, Mask::Window(self.window), band, segmented])
+    }
+}
+
+impl FmhaMerge {
+    pub(crate) fn merge(&self) -> Result<Merge> {
+        Ok(Merge::new(dtype(self.dtype)?, self.parts, self.tokens, self.heads, self.v_dim).sink(self.sink))
+    }
+}
+
+impl FmhaAppend {
+    pub(crate) fn append(&self) -> Result<Append> {
+        let default =
+            Append::new(dtype(self.dtype)?, self.tokens, self.kv_heads, self.head_dim, self.pages, self.page_size);
+        Ok(default.v_dim(given(self.v_dim).unwrap_or(default.v_dim)).k_as_v(self.k_as_v).format(format(self.format)?))
+    }
+}

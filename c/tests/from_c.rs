@@ -1,0 +1,35 @@
+//! The header is what the source says, and a C program gets right results through it.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+
+#[test]
+fn the_header_is_current() {
+    let config = cbindgen::Config::from_file(format!("{CRATE}/cbindgen.toml")).unwrap();
+    let bindings = cbindgen::Builder::new().with_config(config).with_src(format!("{CRATE}/src/lib.rs")).generate();
+    let mut header = Vec::new();
+    bindings.unwrap().write(&mut header);
+    let path = format!("{CRATE}/include/fmha.h");
+    if env::var_os("FMHA_BLESS").is_some() {
+        fs::write(&path, &header).unwrap();
+    }
+    assert!(fs::read(path).unwrap() == header, "fmha.h is stale: run this test with FMHA_BLESS=1");
+}
+
+#[test]
+fn a_c_program_runs_on_every_device_that_is_there() {
+    let test = env::current_exe().unwrap();
+    let libraries = test.parent().unwrap().display();
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c-program");
+    let mut compile = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    compile.args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-Iinclude", "tests/program.c", "-o"]).arg(&program);
+    compile.args([&format!("-L{libraries}"), &format!("-Wl,-rpath,{libraries}"), "-lfmha_c", "-lm"]);
+    assert!(compile.current_dir(CRATE).status().unwrap().success());
+
+    for device in ["sim80", "sim90", "sim100"].into_iter().chain(fmha::Device::open("cuda").is_ok().then_some("cuda")) {
+        assert!(Command::new(&program).arg(device).status().unwrap().success(), "on {device}");
+    }
+}
