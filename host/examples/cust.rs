@@ -13,7 +13,8 @@ fn main() -> common::Result {
     let plan = problem.plan(&Device::from_cust(&context)?)?;
 
     // cust has no bf16, and a buffer of u16 stands for it.
-    let bits = |name, heads| common::activations(name, 200 * heads * 128).into_iter().map(bf16::to_bits).collect();
+    let bits =
+        |name, heads: usize| common::activations(name, 200 * heads * 128).into_iter().map(bf16::to_bits).collect();
     let (q, k, v): (Vec<_>, Vec<_>, Vec<_>) = (bits("q", 8), bits("k", 2), bits("v", 2));
     let inputs = (DeviceBuffer::from_slice(&q)?, DeviceBuffer::from_slice(&k)?, DeviceBuffer::from_slice(&v)?);
     let mut out = DeviceBuffer::<u16>::zeroed(q.len())?;

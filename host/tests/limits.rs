@@ -1,39 +1,16 @@
 //! Operations with sizes at the limits of the integers are accepted or refused: no panic, and no memory for their size.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+mod common;
 
 use fmha::{Append, Arch, DType, Error, Format, Keys, Mask, Merge, Pool, Problem, Queries, Selection, limits};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.set(ALLOCATED.get() + layout.size());
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
 /// Runs a support query, which checks an operation and chooses its kernels, within a fixed amount of memory.
 fn frugally(query: impl FnOnce() -> fmha::Result<()>) -> fmha::Result<()> {
-    let before = ALLOCATED.get();
-    let answer = query();
-    assert!(ALLOCATED.get() - before < 1 << 17);
+    let (answer, bytes) = common::counting_allocations(query);
+    assert!(bytes < 1 << 17);
     answer
 }
 
