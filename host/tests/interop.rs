@@ -20,9 +20,22 @@ mod on_cudarc {
     use std::sync::Arc;
 
     use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-    use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
+    use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result, sys};
 
     use super::*;
+
+    /// cudarc can make a context beside the primary one only for some CUDA versions.
+    fn new_context() -> Arc<CudaContext> {
+        result::init().unwrap();
+        let mut context = std::ptr::null_mut();
+        // SAFETY: this is the function's type, and cudarc becomes the context's only owner.
+        unsafe {
+            let create =
+                sys::culib().get::<unsafe extern "C" fn(*mut sys::CUcontext, u32, i32) -> u32>("cuCtxCreate_v2");
+            assert_eq!(create.unwrap()(&mut context, 0, 0), 0);
+            CudaContext::from_raw_context(0, 0, context).unwrap()
+        }
+    }
 
     struct Call {
         stream: Arc<CudaStream>,
@@ -35,7 +48,7 @@ mod on_cudarc {
     impl Call {
         /// On a context of its own, which no other test can disturb.
         fn new() -> Self {
-            let context = CudaContext::new_non_primary(0, 0).unwrap();
+            let context = new_context();
             // SAFETY: there is one stream, so nothing needs ordering by events, which would break a capture.
             unsafe { context.disable_event_tracking() };
             let (stream, plan) = (context.new_stream().unwrap(), plan(&Device::from_cudarc(&context).unwrap()));

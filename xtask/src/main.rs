@@ -1,6 +1,7 @@
 //! The project's tasks: `cargo xtask --help`.
 
 mod kernels;
+mod package;
 mod shell;
 mod tools;
 
@@ -19,6 +20,12 @@ enum Task {
         /// Only the kernels whose names contain one of these; the others stay as they are.
         names: Vec<String>,
     },
+    /// Put the crates in target/dist.
+    Package {
+        /// Then use them, and the last commit through a git URL, as a new user would.
+        #[arg(long)]
+        trial: bool,
+    },
     /// Run clippy on one kernel of each kind.
     LintKernels {
         /// Only the kernels whose names contain one of these.
@@ -29,6 +36,7 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Build { check, names } => kernels::build(&names, check),
+        Task::Package { trial } => package::all(trial),
         Task::LintKernels { names } => kernels::lint(&names),
     }
 }

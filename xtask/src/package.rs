@@ -1,0 +1,45 @@
+//! Builds what is released, into target/dist.
+
+mod trial;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, root, write};
+
+/// The crates that are released. They share the workspace's version.
+const CRATES: [&str; 5] = ["fmha-params", "fmha-sim", "fmha", "fmha-cli", "fmha-c"];
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The largest crate that the public registry takes.
+const MOST_CRATE_BYTES: usize = 10 << 20;
+
+pub fn all(trial: bool) -> Result<()> {
+    crates()?;
+    if trial { trial::run() } else { Ok(()) }
+}
+
+fn dist() -> PathBuf {
+    root().join("target/dist")
+}
+
+fn crate_file(name: &str) -> String {
+    format!("{name}-{VERSION}.crate")
+}
+
+fn crates() -> Result<()> {
+    let target = root().join("target");
+    let mut package = Command::new("cargo");
+    // The trial builds them, and more searchingly than Cargo's own check would.
+    package.args(["package", "--no-verify", "--allow-dirty", "--target-dir"]).arg(&target);
+    package.args(CRATES.map(|name| format!("--package={name}"))).current_dir(root()).read()?;
+    for file in CRATES.map(crate_file) {
+        let bytes = fs::read(target.join("package").join(&file))?;
+        ensure!(bytes.len() <= MOST_CRATE_BYTES, "{file} is too large to publish: {} bytes", bytes.len());
+        write(&dist().join(&file), &bytes)?;
+        println!("target/dist/{file}: {} kB", bytes.len() / 1000);
+    }
+    Ok(())
+}
