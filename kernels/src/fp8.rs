@@ -10,24 +10,36 @@ const LARGEST: f32 = 448.0;
 const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
 const NAN: u32 = 0x7F;
 
-/// Two packed pairs with exactly the four values of `word`.
+const BOTH: u32 = 0x1_0001;
+const MINUS_ZERO: u32 = 0x8000 * BOTH;
+
+/// The shift that moves a code's bits to the foot of the element's exponent, the power of two that they then fall short
+/// by, and a factor under which 480 overflows and 448 does not.
+const WIDENING: [u32; 3] = match crate::VARIANT.element {
+    // 2^120, and 1.125 times 2^119.
+    Element::Bf16 => [4, 0x7B80, 0x7B10],
+    // 2^8, and 1.125 times 2^7.
+    Element::F16 => [7, 0x5C00, 0x5880],
+};
+
+/// The element by which [`pair_times`] gives the codes' own values.
+pub const UNIT: u32 = WIDENING[1];
+
+/// Two `bytes` of `word` as a packed pair, times `factor / UNIT`, in four instructions. NaN counts as 480.
 ///
 /// A code's bits, moved to the foot of the element's exponent, are its value but for a power of two, subnormal codes
-/// included. Only NaN comes out wrong, as 480: a factor under which 480 alone overflows brings it back.
+/// included.
+pub fn pair_times(word: u32, [low, high]: [u32; 2], factor: u32) -> u32 {
+    let (shift, with_sign) = (WIDENING[0], |byte: u32| byte | (8 | byte) << 4);
+    let extended = math::permute_bytes(word, with_sign(low) | with_sign(high) << 8);
+    math::fma_pairs(extended << shift & ((0x8000 | 0x7F << shift) * BOTH), factor * BOTH, MINUS_ZERO)
+}
+
+/// Two packed pairs with exactly the four values of `word`. An overflow that only 480 causes brings NaN back.
 pub fn widen(word: u32) -> [u32; 2] {
-    const BOTH: u32 = 0x1_0001;
-    const MINUS_ZERO: u32 = 0x8000 * BOTH;
-    let (shift, unit, overflowing) = match crate::VARIANT.element {
-        // 2^120, and 1.125 times 2^119.
-        Element::Bf16 => (4, 0x7B80, 0x7B10),
-        // 2^8, and 1.125 times 2^7.
-        Element::F16 => (7, 0x5C00, 0x5880),
-    };
-    // Each selector extends two bytes by their signs.
-    [0x9180, 0xB3A2].map(|selector| {
-        let placed = math::permute_bytes(word, selector) << shift & ((0x8000 | 0x7F << shift) * BOTH);
-        let pair = math::fma_pairs(placed, unit * BOTH, MINUS_ZERO);
-        math::fma_pairs(math::fma_pairs(pair, overflowing * BOTH, MINUS_ZERO), 0, pair)
+    [[0, 1], [2, 3]].map(|bytes| {
+        let pair = pair_times(word, bytes, UNIT);
+        math::fma_pairs(math::fma_pairs(pair, WIDENING[2] * BOTH, MINUS_ZERO), 0, pair)
     })
 }
 

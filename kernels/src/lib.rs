@@ -21,6 +21,7 @@ pub mod join;
 pub mod ptx;
 #[cfg(not(arch = "sm80"))]
 pub mod ring;
+pub mod rope;
 pub mod schedule;
 pub mod scores;
 pub mod softmax;

@@ -1,7 +1,7 @@
 //! The schedule of [`fmha_params::schedule`], walked by a warp and handed on through shared memory.
 
-use fmha_params::args::{Args, Memory};
-use fmha_params::schedule::{Order, Pieces, Walk, Warp, Work};
+use fmha_params::args::Memory;
+use fmha_params::schedule::{Call, Order, Pieces, Walk, Warp, Work};
 
 use crate::ptx::{global, grid, shared, warp};
 use crate::tile::Shared;
@@ -50,11 +50,11 @@ impl Warp for ThisWarp {
 }
 
 /// Starts this CTA's walk. With no lengths to read, that overlaps the end of the kernel before.
-pub fn start_walk(args: &Args, keys: u32) -> Walk {
-    if args.batch.has_device_lengths() || args.schedule.order == Order::Tickets {
+pub fn start_walk(call: &impl Call, keys: u32) -> Walk {
+    if call.has_device_lengths() || call.args().schedule.order == Order::Tickets {
         grid::wait_for_earlier_kernels();
     }
-    Walk::new(args, keys, grid::cta(), grid::ctas(), ThisWarp)
+    Walk::new(call, keys, grid::cta(), grid::ctas(), ThisWarp)
 }
 
 const WORDS: usize = size_of::<Work>() / 4;

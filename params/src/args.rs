@@ -134,6 +134,8 @@ pub enum Storage {
     Transposed,
     /// V is K, and is not loaded again.
     SameAsKeys,
+    /// In the pools of a [`Gathered`](crate::gathered::Gathered) call.
+    Gathered,
 }
 
 /// K or V.

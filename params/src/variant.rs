@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use crate::gathered::Gathering;
 use crate::{rowwise, sm90};
 
 /// A GPU architecture with kernels of its own.
@@ -147,6 +148,11 @@ impl Family {
             Self::Sm90Attention(tiling) => Some(tiling),
             _ => None,
         }
+    }
+
+    /// What it can do, if it is attention over gathered keys.
+    pub const fn gathering(self) -> Option<Gathering> {
+        None
     }
 
     /// Whether it can run in [`Order::Paired`](crate::schedule::Order::Paired).

@@ -3,18 +3,17 @@
 use fmha_params::args::{self, Args, Batch, Outputs, Pages, PerHead, Storage};
 use fmha_params::schedule::Schedule;
 use fmha_params::scoring::{Scoring, Units};
-use fmha_params::variant::Tiling;
 
 use super::{device_mask, most_keys, query_extents, saturate};
 use crate::tensors::Operands;
 use crate::{Format, Keys, Mask, Operand, Problem, Queries, SinkBias};
 
-pub(super) fn of(problem: &Problem, tiling: Tiling, schedule: Schedule, tensors: &Operands) -> Args {
+pub(crate) fn of(problem: &Problem, has_softmax: bool, schedule: Schedule, tensors: &Operands) -> Args {
     let address = |operand| tensors[operand].address;
     let per_head = |operand| tensors[operand].per_head();
     // Ragged tensors have no outer dimension, nor have the matrices of the two-products diagnostic.
     let rows = |operand, is_ragged: bool| {
-        if is_ragged || !tiling.softmax { tensors[operand].flat_rows() } else { tensors[operand].rows() }
+        if is_ragged || !has_softmax { tensors[operand].flat_rows() } else { tensors[operand].rows() }
     };
     let query_rows = |operand| rows(operand, matches!(problem.queries, Queries::Ragged { .. }));
     let cache = |operand, scale, dim| args::Operand {

@@ -7,7 +7,7 @@ use super::{query_extents, saturate};
 use crate::driver::{Queue, Swizzle, TensorMapSpec};
 use crate::{Keys, Problem, Result};
 
-pub(super) fn encode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
+pub(crate) fn encode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
     let encoder = Encoder { queue, problem, args };
     let q = encoder.panels(args.q, args.k.dim)?;
     // A map that is not used must still be valid, as the kernel warms it.

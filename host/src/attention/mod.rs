@@ -1,10 +1,11 @@
 //! Lowers attention over dense, ragged and paged keys: a kernel, a schedule, and at each run their arguments.
 
-mod arguments;
+pub(crate) mod arguments;
 mod kernel;
-mod maps;
-mod schedule;
+pub(crate) mod maps;
+pub(crate) mod schedule;
 
+use fmha_params::args::Args;
 use fmha_params::mask::Mask as DeviceMask;
 use fmha_params::schedule::{Order, Schedule};
 use fmha_params::variant::{COMBINE_WARPS, Family, Tiling, Variant};
@@ -53,7 +54,7 @@ impl Lowering for Attention {
     }
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
-        let mut args = arguments::of(&self.problem, self.tiling, self.schedule, tensors);
+        let mut args = arguments::of(&self.problem, self.tiling.softmax, self.schedule, tensors);
         let maps = (self.arch != Arch::Sm80).then(|| maps::encode(queue, &self.problem, &args)).transpose()?;
         let mut launch = Launch::of(self.variant, self.ctas);
         match self.schedule.order {
@@ -66,24 +67,39 @@ impl Lowering for Attention {
             }
             Order::Strided | Order::Line => {}
         }
-        let args = parameter(&mut args);
         // SAFETY: these are the kernels' parameters, and describe the caller's tensors.
         unsafe {
             match maps {
-                Some(mut maps) => queue.launch(&kernels[0], &launch, &[parameter(&mut maps), args]),
-                None => queue.launch(&kernels[0], &launch, &[args]),
+                Some(mut maps) => queue.launch(&kernels[0], &launch, &[parameter(&mut maps), parameter(&mut args)]),
+                None => queue.launch(&kernels[0], &launch, &[parameter(&mut args)]),
             }?;
-            if self.schedule.is_split() {
-                let ctas = (self.schedule.tiles() * self.schedule.piece_rows).div_ceil(COMBINE_WARPS);
-                queue.launch(&kernels[1], &Launch::of(self.combine(), ctas), &[args])?;
-            }
+            launch_combine(queue, kernels, self.variant, &mut args)
         }
-        Ok(())
     }
 }
 
+/// Launches the second of `kernels`, if the `attention` kernel may have left pieces for it to join.
+///
+/// # Safety
+///
+/// That kernel has just been launched with `args`.
+pub(crate) unsafe fn launch_combine(
+    queue: &Queue,
+    kernels: &[Kernel],
+    attention: Variant,
+    args: &mut Args,
+) -> Result<()> {
+    if !args.schedule.is_split() {
+        return Ok(());
+    }
+    let ctas = (args.schedule.tiles() * args.schedule.piece_rows).div_ceil(COMBINE_WARPS);
+    let launch = Launch::of(Variant { family: Family::Combine, ..attention }, ctas);
+    // SAFETY: it touches only what the attention kernel may.
+    unsafe { queue.launch(&kernels[1], &launch, &[parameter(args)]) }
+}
+
 /// A number past `u32` is as good as unbounded.
-fn saturate(number: usize) -> u32 {
+pub(crate) fn saturate(number: usize) -> u32 {
     u32::try_from(number).unwrap_or(u32::MAX)
 }
 
@@ -110,7 +126,7 @@ fn most_keys(keys: Keys) -> u32 {
 }
 
 /// The extents of `q`'s outer and token dimensions.
-fn query_extents(queries: Queries) -> [u32; 2] {
+pub(crate) fn query_extents(queries: Queries) -> [u32; 2] {
     match queries {
         Queries::Dense { batch, len } => [batch, len].map(saturate),
         Queries::Ragged { total, .. } => [1, saturate(total)],

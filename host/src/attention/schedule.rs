@@ -9,7 +9,7 @@ use crate::lowering::Target;
 use crate::{Keys, Problem, Queries, Result};
 
 /// The workspace that a call may take when the caller has not fixed its splits.
-const MOST_WORKSPACE: u64 = 32_000_000;
+pub(crate) const MOST_WORKSPACE: u64 = 32_000_000;
 /// The keys and values that tiles worked on together may take. L2 holds about twice this.
 const SECTION_BYTES: u64 = 24 << 20;
 /// With this many tiles for each CTA, whole tiles balance well enough.

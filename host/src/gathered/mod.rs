@@ -1,10 +1,56 @@
 //! Lowers attention over gathered keys, and the append that fills its FP8 pools.
 
-use crate::lowering::{Lowering, Target};
-use crate::{Append, Problem, Result};
+mod arguments;
+mod choice;
 
-pub(crate) fn lower(_problem: &Problem, target: Target) -> Result<Box<dyn Lowering>> {
-    Err(target.unsupported("there is no kernel for gathered keys"))
+use fmha_params::variant::{Family, Variant};
+
+use crate::attention::{launch_combine, maps};
+use crate::driver::{Kernel, Launch, Queue, parameter};
+use crate::lowering::{Lowering, Target};
+use crate::tensors::Operands;
+use crate::{Append, Pool, Problem, Result};
+use choice::Choice;
+
+/// The first pool, and the second if there is one.
+type Pools = (Pool, Option<Pool>);
+
+pub(crate) fn lower(problem: &Problem, pools: Pools, target: Target) -> Result<Box<dyn Lowering>> {
+    let choice = choice::fastest(problem, pools, target)?;
+    Ok(Box::new(Attention { problem: *problem, pools, variant: target.variant(choice.family, problem.dtype), choice }))
+}
+
+struct Attention {
+    problem: Problem,
+    pools: Pools,
+    variant: Variant,
+    choice: Choice,
+}
+
+impl Lowering for Attention {
+    fn kernel_names(&self) -> Vec<String> {
+        let combine = self.choice.schedule.is_split().then_some(Variant { family: Family::Combine, ..self.variant });
+        [self.variant].into_iter().chain(combine).map(|variant| variant.to_string()).collect()
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.choice.schedule.workspace_bytes() as usize
+    }
+
+    unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
+        let Choice { shape, schedule, walkers, .. } = self.choice;
+        let mut call = arguments::of(&self.problem, self.pools, schedule, tensors);
+        let maps = shape.takes_maps.then(|| maps::encode(queue, &self.problem, &call.args)).transpose()?;
+        let launch = Launch { cluster: shape.cluster, ..Launch::of(self.variant, walkers * shape.cluster) };
+        // SAFETY: these are the kernels' parameters, and describe the caller's tensors.
+        unsafe {
+            match maps {
+                Some(mut maps) => queue.launch(&kernels[0], &launch, &[parameter(&mut maps), parameter(&mut call)]),
+                None => queue.launch(&kernels[0], &launch, &[parameter(&mut call)]),
+            }?;
+            launch_combine(queue, kernels, self.variant, &mut call.args)
+        }
+    }
 }
 
 pub(crate) fn lower_append(_append: &Append, target: Target) -> Result<Box<dyn Lowering>> {

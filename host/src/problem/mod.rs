@@ -167,7 +167,7 @@ impl Operation for Problem {
 
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
         match self.keys {
-            Keys::Gathered { .. } => crate::gathered::lower(self, target),
+            Keys::Gathered { pool, extra } => crate::gathered::lower(self, (pool, extra), target),
             _ => crate::attention::lower(self, target),
         }
     }

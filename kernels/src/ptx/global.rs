@@ -23,6 +23,17 @@ pub unsafe fn load<const N: usize>(address: u64) -> [u32; N] {
     core::array::from_fn(|i| [a, b, c, d][i])
 }
 
+/// Loads one word in the lanes with `condition`. The others get `otherwise`.
+///
+/// # Safety
+/// In those lanes, as for [`load`].
+pub unsafe fn load_or(condition: bool, address: u64, otherwise: u32) -> u32 {
+    let mut word = otherwise;
+    // SAFETY: the caller's promise.
+    unsafe { only_if!(condition, "ld.global.b32 {1}, [{2}];", inout(reg32) word, in(reg64) address) };
+    word
+}
+
 /// Loads one `f32`.
 ///
 /// # Safety

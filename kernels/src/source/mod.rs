@@ -6,6 +6,8 @@ use fmha_params::schedule::Work;
 
 use crate::schedule::ThisWarp;
 
+pub mod gather;
+pub mod record;
 #[cfg(not(arch = "sm80"))]
 pub mod tma;
 

@@ -7,7 +7,7 @@
 mod tile;
 mod walk;
 
-pub use tile::TokenTile;
+pub use tile::{Call, TokenTile};
 pub use walk::{Walk, Warp};
 
 use crate::Span;

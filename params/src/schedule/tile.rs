@@ -20,14 +20,17 @@ impl TokenTile {
     ///
     /// A ragged sequence's tiles start at number `first_token / tile_tokens + sequence`. That leaves each sequence
     /// enough numbers and at most one spare, and can be searched without a pass over the batch.
+    /// Tiles of one token need no spare, and have the numbers of their tokens.
     pub fn new(args: &Args, index: u32, memory: impl Memory) -> Self {
         let (batch, size) = (&args.batch, args.schedule.tile_tokens);
         let (sequence, first_tile) = if batch.cu_seqlens_q == 0 {
             let sequence = divide(index, args.schedule.token_tiles).0;
             (sequence, sequence * args.schedule.token_tiles)
         } else {
-            let first_tile =
-                |sequence| divide(memory.read_clamped(batch.cu_seqlens_q, sequence, batch.q_tokens), size).0 + sequence;
+            let first_tile = |sequence| {
+                divide(memory.read_clamped(batch.cu_seqlens_q, sequence, batch.q_tokens), size).0
+                    + if size == 1 { 0 } else { sequence }
+            };
             let mut candidates = Span::new(0, batch.size);
             while candidates.len() > 1 {
                 let middle = candidates.start + candidates.len() / 2;
@@ -44,25 +47,46 @@ impl TokenTile {
     pub fn q_outer(&self, args: &Args) -> u32 {
         if args.batch.cu_seqlens_q == 0 { self.sequence } else { 0 }
     }
+}
 
-    /// The whole of this token tile for one head tile, in blocks of `keys`. A spare tile has no blocks.
-    pub fn work(&self, args: &Args, head_tile: u32, keys: u32, memory: impl Memory) -> Work {
-        let stored = args.batch.keys(self.sequence, memory);
-        let view = args.mask.view(self.tokens.start, self.queries.len(), stored.len());
-        let tokens = self.tokens.len();
-        let head = head_tile * args.schedule.tile_heads;
+/// A call that can be scheduled: it knows which keys a tile meets.
+pub trait Call {
+    /// Its queries and its schedule.
+    fn args(&self) -> &Args;
+
+    /// Whether any length is read on the device.
+    fn has_device_lengths(&self) -> bool;
+
+    /// The whole of `tile` for one head tile, in blocks of `keys`. A spare tile has no blocks.
+    fn work(&self, tile: &TokenTile, head_tile: u32, keys: u32, memory: impl Memory) -> Work;
+}
+
+impl Call for Args {
+    fn args(&self) -> &Args {
+        self
+    }
+
+    fn has_device_lengths(&self) -> bool {
+        self.batch.has_device_lengths()
+    }
+
+    fn work(&self, tile: &TokenTile, head_tile: u32, keys: u32, memory: impl Memory) -> Work {
+        let stored = self.batch.keys(tile.sequence, memory);
+        let view = self.mask.view(tile.tokens.start, tile.queries.len(), stored.len());
+        let tokens = tile.tokens.len();
+        let head = head_tile * self.schedule.tile_heads;
         Work {
             blocks: if tokens == 0 { Span::default() } else { view.blocks(Span::new(0, tokens), keys) },
-            seen: args.mask.seen(self.queries.len(), stored.len()),
+            seen: self.mask.seen(tile.queries.len(), stored.len()),
             view,
             tokens,
-            q_outer: self.q_outer(args),
-            token: self.queries.start.wrapping_add(self.tokens.start),
+            q_outer: tile.q_outer(self),
+            token: tile.queries.start.wrapping_add(tile.tokens.start),
             head,
             slot: Work::WHOLE,
-            kv_outer: if args.batch.cu_seqlens_k == 0 { self.sequence } else { 0 },
+            kv_outer: if self.batch.cu_seqlens_k == 0 { tile.sequence } else { 0 },
             key_offset: stored.start,
-            kv_head: divide(head, args.schedule.group).0,
+            kv_head: divide(head, self.schedule.group).0,
         }
     }
 }

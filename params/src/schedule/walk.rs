@@ -1,6 +1,6 @@
 //! One CTA's way through the tiles.
 
-use super::{Order, Pieces, TokenTile, Work};
+use super::{Call, Order, Pieces, TokenTile, Work};
 use crate::args::{Args, Memory};
 use crate::{Span, divide};
 
@@ -37,21 +37,22 @@ pub struct Walk {
 
 impl Walk {
     /// The walk of CTA number `cta` out of `ctas`, in blocks of `keys`.
-    pub fn new(args: &Args, keys: u32, cta: u32, ctas: u32, warp: impl Warp) -> Self {
+    pub fn new(call: &impl Call, keys: u32, cta: u32, ctas: u32, warp: impl Warp) -> Self {
         let mut walk = Self { keys, cta, ctas, next: cta, position: 0, share_blocks: 0, started: false };
-        if args.schedule.order == Order::Line {
-            walk.find_share(args, warp);
+        if call.args().schedule.order == Order::Line {
+            walk.find_share(call, warp);
         }
         walk
     }
 
     /// The next tile or piece, or the default `Work` once there is none.
-    pub fn next(&mut self, args: &Args, warp: impl Warp) -> Work {
+    pub fn next(&mut self, call: &impl Call, warp: impl Warp) -> Work {
+        let args = call.args();
         let on_line = args.schedule.order == Order::Line;
         loop {
             let place = if on_line { self.next_on_line(args) } else { self.next_in_turn(args, warp) };
             let Some(Place { token_tile, head_tile, cut }) = place else { return Work::default() };
-            let mut work = TokenTile::new(args, token_tile, warp).work(args, head_tile, self.keys, warp);
+            let mut work = call.work(&TokenTile::new(args, token_tile, warp), head_tile, self.keys, warp);
             if args.schedule.is_split() && !work.is_end() {
                 let place = Place { token_tile, head_tile, cut };
                 let piece = if on_line {
@@ -101,11 +102,12 @@ impl Walk {
     }
 
     /// Measures the line, then moves to the token tile in which this CTA's share starts.
-    fn find_share<W: Warp>(&mut self, args: &Args, warp: W) {
+    fn find_share<W: Warp>(&mut self, call: &impl Call, warp: W) {
+        let args = call.args();
         let (tiles, keys) = (args.schedule.all_token_tiles(), self.keys);
         let blocks_from = |first: u32| {
             let index = first + warp.lane();
-            let work = TokenTile::new(args, index.min(tiles - 1), warp).work(args, 0, keys, warp);
+            let work = call.work(&TokenTile::new(args, index.min(tiles - 1), warp), 0, keys, warp);
             if index < tiles { work.blocks.len() } else { 0 }
         };
         let first_blocks = blocks_from(0);

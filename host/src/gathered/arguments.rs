@@ -1,0 +1,85 @@
+//! The kernels' arguments for one run.
+
+use fmha_params::args::{Rows, Storage};
+use fmha_params::gathered::{self, Divisor, Gathered, Rope};
+use fmha_params::mask::Mask;
+use fmha_params::schedule::Schedule;
+
+use super::Pools;
+use crate::Operand::{self, *};
+use crate::attention::{self, saturate};
+use crate::tensors::Operands;
+use crate::{Format, Pool, Problem, Queries, Selection};
+
+pub(super) fn of(problem: &Problem, (pool, extra): Pools, schedule: Schedule, tensors: &Operands) -> Gathered {
+    let per_token = |operand| {
+        let [a, b, ..] = tensors[operand].strides;
+        let strides = if matches!(problem.queries, Queries::Ragged { .. }) { [0, a, 0] } else { [a, b, 0] };
+        Rows { address: tensors[operand].address, strides }
+    };
+    let selected = |pool: Pool, [rows, indices, lens, pages]: [Operand; 4]| gathered::Pool {
+        table: match pool.selection {
+            Selection::Listed { .. } => per_token(indices),
+            _ => Rows { address: tensors[pages].address, strides: [tensors[pages].strides[0], 0, 0] },
+        },
+        lens: per_token(lens),
+        capacity: capacity(pool),
+        ..stored(pool.format, pool.pages, pool.page_size, tensors, rows)
+    };
+    let first = selected(pool, [K, Indices, TopkLens, PageTable]);
+    let absent = gathered::Pool { lens: Rows::default(), capacity: 0, ..first };
+    let second = extra.map_or(absent, |extra| selected(extra, [ExtraK, ExtraIndices, ExtraTopkLens, ExtraPageTable]));
+
+    let mut args = attention::arguments::of(problem, true, schedule, tensors);
+    args.k.storage = Storage::Gathered;
+    args.batch.kv_tokens = first.capacity;
+    if let Selection::Window { len, .. } = pool.selection {
+        args.mask = Mask::band(saturate(len - 1), 0);
+    }
+    Gathered {
+        args,
+        pools: [first, second],
+        ratio: match (pool.selection, extra.map(|extra| extra.selection)) {
+            (_, Some(Selection::Compressed { ratio, .. })) => saturate(ratio),
+            (Selection::Window { .. }, _) => 1,
+            _ => 0,
+        },
+        rope: Rope {
+            positions: per_token(Positions),
+            table: tensors[RopeTable].address,
+            last_position: problem.inverse_rope.map_or(0, |rows| saturate(rows - 1)),
+        },
+    }
+}
+
+/// The pool in tensor `rows`, with nothing selected.
+pub(super) fn stored(
+    format: Format,
+    pages: usize,
+    page_size: usize,
+    tensors: &Operands,
+    rows: Operand,
+) -> gathered::Pool {
+    let format = match format {
+        Format::Fp8V4 => gathered::Format::V4,
+        Format::Fp8V32 => gathered::Format::V32,
+        Format::Plain | Format::Fp8 => gathered::Format::Plain,
+    };
+    let [page_stride, row_stride, ..] = tensors[rows].strides;
+    let row_stride = if format == gathered::Format::Plain { row_stride } else { format.row_bytes().into() };
+    gathered::Pool {
+        rows: Rows { address: tensors[rows].address, strides: [page_stride, row_stride, 0] },
+        pages: saturate(pages),
+        page_size: Divisor::new(saturate(page_size)),
+        format,
+        ..gathered::Pool::default()
+    }
+}
+
+/// The entries that a token's list or a sequence's page table has room for.
+pub(super) fn capacity(pool: Pool) -> u32 {
+    saturate(match pool.selection {
+        Selection::Listed { topk, .. } => topk,
+        Selection::Window { max_pages, .. } | Selection::Compressed { max_pages, .. } => max_pages * pool.page_size,
+    })
+}

@@ -1,0 +1,172 @@
+//! Chooses the kernel and the schedule together, by a model of their time in clocks.
+
+use fmha_params::gathered::Gathering;
+use fmha_params::schedule::{Order, Schedule};
+use fmha_params::table;
+use fmha_params::variant::Family;
+
+use super::Pools;
+use super::arguments::capacity;
+use crate::attention::schedule::MOST_WORKSPACE;
+use crate::attention::{query_extents, saturate};
+use crate::lowering::Target;
+use crate::{Format, Pool, Problem, Queries, Result, Selection};
+
+/// What the combine kernel adds, however little it has to join.
+const JOIN_CLOCKS: f64 = 3500.0;
+/// The bytes of pieces that the GPU writes and reads back in a clock.
+const JOIN_BYTES_PER_CLOCK: f64 = 1000.0;
+/// The share of the longest tile's blocks that an average one is taken to have, where lengths are on the device.
+const USUAL_FILL: f64 = 0.75;
+/// With this many tiles for each CTA, whole tiles balance well enough.
+const MANY_WAVES: u32 = 4;
+
+/// A kernel, and how a call is cut up for it.
+#[derive(Clone, Copy)]
+pub(super) struct Choice {
+    pub family: Family,
+    pub shape: Gathering,
+    pub schedule: Schedule,
+    /// The CTAs, or clusters, that walk the schedule.
+    pub walkers: u32,
+    clocks: f64,
+}
+
+pub(super) fn fastest(problem: &Problem, pools: Pools, target: Target) -> Result<Choice> {
+    let kernels =
+        table::families(target.arch.into()).iter().filter_map(|&family| Call::new(problem, pools, family, target));
+    let clocks = |call: &Call| if problem.batch_invariant { call.clocks_per_key() } else { call.fastest().clocks };
+    let mut kernels = kernels.peekable();
+    if kernels.peek().is_none() {
+        return Err(target.unsupported("there is no kernel for these gathered keys"));
+    }
+    let best = kernels.filter(Call::is_countable).map(|call| (clocks(&call), call)).min_by(|a, b| a.0.total_cmp(&b.0));
+    best.map(|(_, call)| call.fastest())
+        .ok_or_else(|| target.unsupported("the call has more than 2^31 - 1 tiles, or rows in its splits"))
+}
+
+/// A problem, as one kernel would run it.
+struct Call<'a> {
+    problem: &'a Problem,
+    family: Family,
+    shape: Gathering,
+    /// The schedule with no tile cut.
+    whole: Schedule,
+    /// The most blocks that a tile visits.
+    blocks: u32,
+    block_clocks: f64,
+    lengths_vary: bool,
+    /// Walkers that run at once.
+    slots: u32,
+}
+
+impl<'a> Call<'a> {
+    /// `None` if the kernel cannot run it.
+    fn new(problem: &'a Problem, (pool, extra): Pools, family: Family, target: Target) -> Option<Self> {
+        let shape = family.gathering().filter(|shape| shape.qk_dim as usize >= problem.head_dim)?;
+        let pools = || [Some(pool), extra].into_iter().flatten();
+        let clocks = |pool: Pool| if pool.format == Format::Plain { shape.plain_clocks } else { shape.fp8_clocks };
+        let block_clocks = pools().try_fold(0, |most, pool| Some(clocks(pool)?.max(most)))?;
+        let whole = whole_tiles(problem, shape, matches!(pool.selection, Selection::Listed { .. }));
+        let entries = |selected: Pool| match selected.selection {
+            Selection::Listed { .. } => capacity(selected),
+            Selection::Window { len, .. } => capacity(selected).min(saturate(len) + whole.tile_tokens - 1),
+            Selection::Compressed { ratio, .. } => capacity(selected).min(capacity(pool) / saturate(ratio)),
+        };
+        Some(Self {
+            problem,
+            family,
+            shape,
+            whole,
+            blocks: pools().map(|pool| entries(pool).div_ceil(shape.keys)).sum::<u32>().max(1),
+            block_clocks: block_clocks.into(),
+            lengths_vary: pools().any(|pool| !matches!(pool.selection, Selection::Listed { lens: false, .. })),
+            slots: (target.sm_count * family.footprint().ctas_per_sm / shape.cluster).max(1),
+        })
+    }
+
+    /// The cuts of each tile, if they are not ours to choose.
+    fn fixed_cuts(&self) -> Option<u32> {
+        self.problem.splits.or(self.problem.batch_invariant.then_some(1)).map(|cuts| saturate(cuts).min(self.blocks))
+    }
+
+    /// Whether the kernels can number its tiles and the rows of its pieces.
+    fn is_countable(&self) -> bool {
+        let Schedule { sequences, token_tiles, head_tiles, piece_rows, .. } = self.whole;
+        let cuts = self.fixed_cuts().unwrap_or(1);
+        let factors = [sequences, token_tiles, head_tiles, cuts, if cuts > 1 { piece_rows } else { 1 }];
+        factors.into_iter().try_fold(1, u32::checked_mul).is_some_and(|count| count <= i32::MAX as u32)
+    }
+
+    /// A price that no size of the batch enters, for calls whose bits must not depend on one.
+    fn clocks_per_key(&self) -> f64 {
+        let Schedule { head_tiles, tile_tokens, .. } = self.whole;
+        self.block_clocks * f64::from(head_tiles) / f64::from(self.shape.keys * tile_tokens * self.slots)
+    }
+
+    fn fastest(&self) -> Choice {
+        let unsplit = self.in_turn(self.fixed_cuts().unwrap_or(1));
+        if self.fixed_cuts().is_some() || self.whole.tiles() > MANY_WAVES * self.slots {
+            return unsplit;
+        }
+        let most_cuts = self.blocks.min(MANY_WAVES * self.slots / self.whole.tiles());
+        let splits = (2..=most_cuts).map(|cuts| self.in_turn(cuts)).chain([self.on_line()]);
+        splits
+            .filter(|split| split.schedule.workspace_bytes() <= MOST_WORKSPACE)
+            .fold(unsplit, |best, split| if split.clocks < best.clocks { split } else { best })
+    }
+
+    /// Each tile is cut into `cuts` pieces, which the CTAs take in turn.
+    fn in_turn(&self, cuts: u32) -> Choice {
+        let pieces = self.whole.tiles() * cuts;
+        let waves = pieces.div_ceil(self.slots);
+        let blocks = f64::from(waves) * f64::from(self.blocks.div_ceil(cuts));
+        let schedule = Schedule { cuts, ..self.whole };
+        self.priced(schedule, pieces.min(self.slots), blocks, waves, pieces)
+    }
+
+    /// Every CTA gets the same number of blocks, whatever the lengths turn out to be.
+    fn on_line(&self) -> Choice {
+        let (token_tiles, head_tiles) = (self.whole.all_token_tiles(), self.whole.head_tiles);
+        let cuts = (self.slots / head_tiles).max(1);
+        let waves = (cuts * head_tiles).div_ceil(self.slots);
+        let line = f64::from(token_tiles) * f64::from(self.blocks) * if self.lengths_vary { USUAL_FILL } else { 1.0 };
+        let blocks = f64::from(waves) * (line / f64::from(cuts)).ceil();
+        let schedule = Schedule { order: Order::Line, cuts, ..self.whole };
+        let pieces = head_tiles * (cuts + token_tiles.min(cuts));
+        self.priced(schedule, cuts * head_tiles, blocks, waves * (token_tiles.div_ceil(cuts) + 1), pieces)
+    }
+
+    /// `blocks` and `tiles` are what the busiest walker visits, and `pieces` what a split leaves to be joined.
+    fn priced(&self, schedule: Schedule, walkers: u32, blocks: f64, tiles: u32, pieces: u32) -> Choice {
+        let piece_bytes = f64::from(pieces) * f64::from(4 * schedule.piece_rows * schedule.piece_dim);
+        let joining = if schedule.is_split() { JOIN_CLOCKS + piece_bytes / JOIN_BYTES_PER_CLOCK } else { 0.0 };
+        let clocks = blocks * self.block_clocks + f64::from(tiles) * f64::from(self.shape.tile_clocks) + joining;
+        Choice { family: self.family, shape: self.shape, schedule, walkers, clocks }
+    }
+}
+
+fn whole_tiles(problem: &Problem, shape: Gathering, is_listed: bool) -> Schedule {
+    let ([sequences, tokens], heads) = (query_extents(problem.queries), saturate(problem.heads));
+    let tile_heads = (1..=shape.rows).rfind(|count| heads.is_multiple_of(*count)).unwrap_or(1);
+    let tile_tokens = if shape.packs_tokens && !is_listed { shape.rows / tile_heads } else { 1 };
+    let head_tiles = heads / tile_heads;
+    Schedule {
+        cuts: 1,
+        group: heads,
+        tile_heads,
+        panel_tokens: tile_tokens,
+        tile_tokens,
+        head_tiles,
+        token_tiles: match problem.queries {
+            Queries::Ragged { batch, .. } if tile_tokens > 1 => tokens / tile_tokens + saturate(batch),
+            _ => tokens.div_ceil(tile_tokens),
+        },
+        sequences,
+        // A token's head tiles run side by side, so that its rows come from DRAM once.
+        section: head_tiles,
+        piece_rows: tile_tokens.min(tokens) * tile_heads,
+        piece_dim: saturate(problem.v_dim),
+        ..Schedule::default()
+    }
+}

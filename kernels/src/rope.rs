@@ -1,0 +1,68 @@
+//! Rotates the last channels of an output row back by its token's position.
+//!
+//! The rotation is linear, so the pieces of a tile that was cut are rotated one by one, before they are joined.
+
+use fmha_params::args::Memory;
+use fmha_params::gathered::{Gathered, Rope};
+use fmha_params::schedule::Work;
+
+use crate::ptx::{global, math, warp};
+use crate::schedule::ThisWarp;
+
+/// One token's row of the table.
+#[derive(Clone, Copy)]
+pub struct Angles {
+    address: u64,
+    /// The first channel that is rotated.
+    first: u32,
+}
+
+impl Angles {
+    /// The angles of a `token` of the tile, if the call rotates. One that does not exist gets the last one's.
+    pub fn of(call: &Gathered, work: &Work, token: u32) -> Option<Self> {
+        let rope = &call.rope;
+        rope.positions.exists().then(|| {
+            let position = rope.positions.at(work.q_outer, work.token + token.min(work.tokens - 1), 0);
+            let row = ThisWarp.read_clamped(position, 0, rope.last_position);
+            let address = rope.table + u64::from(row) * u64::from(4 * Rope::CHANNELS);
+            Self { address, first: call.args.v.dim - Rope::CHANNELS }
+        })
+    }
+
+    /// Whether any of the `count` channels from `column` on is rotated.
+    pub fn reaches(self, column: u32, count: u32) -> bool {
+        column + count > self.first
+    }
+
+    /// Channels `column`, which is even, and the next. Those that are not rotated stay as they are.
+    pub fn rotate_back(self, column: u32, [even, odd]: [f32; 2]) -> [f32; 2] {
+        let offset = column.wrapping_sub(self.first);
+        let [cos, sin] = [(0, 1f32), (Rope::CHANNELS / 2, 0.0)].map(|(half, neutral)| {
+            let address = self.address + 4 * u64::from(half + offset % Rope::CHANNELS / 2);
+            // SAFETY: the position was clamped to the table.
+            f32::from_bits(unsafe { global::load_or(offset < Rope::CHANNELS, address, neutral.to_bits()) })
+        });
+        [math::fma(even, cos, odd * sin), math::fma(odd, cos, -even * sin)]
+    }
+}
+
+/// Rotates back an accumulator in the [`Quad`](crate::fragment::Quad) layout, which starts at `first_column`.
+/// `tokens` are those of the thread's two rows.
+pub fn rotate_quad<const N: usize>(
+    output: &mut [f32; N],
+    call: &Gathered,
+    work: &Work,
+    tokens: [u32; 2],
+    first_column: u32,
+) {
+    let [Some(upper), Some(lower)] = tokens.map(|token| Angles::of(call, work, token)) else { return };
+    for slab in 0..N / 32 {
+        if upper.reaches(first_column + 64 * slab as u32, 64) {
+            for i in 16 * slab..16 * (slab + 1) {
+                let column = first_column + 8 * (i / 2) as u32 + 2 * (warp::lane() % 4);
+                let pair = [output[2 * i], output[2 * i + 1]];
+                [output[2 * i], output[2 * i + 1]] = [upper, lower][i % 2].rotate_back(column, pair);
+            }
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! From the entries of a block of gathered keys to their rows.
+
+use fmha_params::Span;
+use fmha_params::gathered::{Gathered, Place, Pool};
+use fmha_params::schedule::Work;
+
+use crate::ptx::global;
+
+/// What a list or a page table says of one entry. It is not trusted.
+///
+/// Fetching it only starts a load, so a loader fetches a block or more ahead of the copies.
+#[derive(Clone, Copy)]
+pub struct Lookup(u32);
+
+impl Lookup {
+    /// Looks up row `row` of a block of `work`, which holds these `entries` of `pool`.
+    pub fn fetch(call: &Gathered, pool: &Pool, work: &Work, entries: Span, row: u32) -> Self {
+        let entry = entries.start + row;
+        let index = if call.is_listed() { entry } else { pool.page_size.divide(entry)[0] };
+        let address = call.table_row(pool, work) + 4 * u64::from(index);
+        // SAFETY: a block's entries lie within the capacity of the table's row.
+        Self(unsafe { global::load_or(entry < entries.end, address, u32::MAX) })
+    }
+
+    /// Where that row lies. One that does not exist must not be read: it counts as zeros, and its score is masked.
+    pub fn place(self, call: &Gathered, pool: &Pool, entries: Span, row: u32) -> Place {
+        let [page, in_page] = pool.page_size.divide(if call.is_listed() { self.0 } else { entries.start + row });
+        pool.place(if call.is_listed() && self.0 <= i32::MAX as u32 { page } else { self.0 }, in_page)
+    }
+}

@@ -1,0 +1,27 @@
+//! From the e4m3 channels of a gathered FP8 row to bf16. The two NaN codes are read as 480 and -480.
+
+use crate::fp8::{self, UNIT};
+use crate::ptx::math;
+
+/// The scale that a byte of [`Format::V4`](fmha_params::gathered::Format::V4) stands for.
+pub fn power_of_two(biased: u32) -> f32 {
+    f32::from_bits((biased << 23).max(1 << 22))
+}
+
+/// The channels of `words` times `scale`, in their order, as packed pairs; `PAIRS` is twice `N`.
+///
+/// They are exact where the scale is a power of two, and else correctly rounded. Lanes may diverge inside.
+pub fn decode<const N: usize, const PAIRS: usize>(words: [u32; N], scale: f32) -> [u32; PAIRS] {
+    const { assert!(PAIRS == 2 * N) };
+    let pair = |i: usize, factor| fp8::pair_times(words[i / 2], [[0, 1], [2, 3]][i % 2], factor);
+    // A scale that is a bf16, positive and below 256, can join the multiplication that is needed anyway.
+    if scale.to_bits() << 16 == 0 && scale.to_bits() < 256f32.to_bits() {
+        let factor = (scale * f32::from_bits(UNIT << 16)).to_bits() >> 16;
+        return core::array::from_fn(|i| pair(i, factor));
+    }
+    core::hint::cold_path();
+    core::array::from_fn(|i| {
+        let [low, high] = math::unpack(pair(i, UNIT));
+        math::pack(low * scale, high * scale)
+    })
+}

@@ -1,0 +1,123 @@
+//! Attention over gathered keys, as ordinary attention whose keys are the blocks of one pool and then of another.
+//!
+//! An *entry* is a place in a token's list or, where there are no lists, a position in its sequence. A [`Pool`] turns
+//! it into a *slot*, and that into an address. In a [`Work`], `view` says which entries of the first pool each token
+//! sees, `seen` is the tile's entries of the second pool, and `kv_outer` is the sequence.
+
+mod pool;
+mod shape;
+
+pub use pool::{Divisor, Format, Place, Pool};
+pub use shape::Gathering;
+
+use crate::args::{Args, Memory, Rows};
+use crate::mask::Mask;
+use crate::schedule::{Call, TokenTile, Work};
+use crate::{Span, divide};
+
+/// The argument of a kernel for gathered keys. The combine kernel takes its `args`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Gathered {
+    /// Of `k` and `v` only the dimensions count. With no lists, `mask` is the window.
+    pub args: Args,
+    /// A pool that was not given has no capacity, and the format of the other.
+    pub pools: [Pool; 2],
+    /// Tokens for each entry of the second pool, or 0 if entries come from lists. Then a tile has one token.
+    pub ratio: u32,
+    /// Rotates the output back.
+    pub rope: Rope,
+}
+
+/// The rotary embedding of the last [`Rope::CHANNELS`] channels, in adjacent pairs.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rope {
+    /// An `i32` for each token; absent if the output is not rotated.
+    pub positions: Rows,
+    /// For each position, the cosines of all pairs and then their sines, in `f32`.
+    pub table: u64,
+    /// The table's last row, to which positions are clamped.
+    pub last_position: u32,
+}
+
+impl Rope {
+    /// How many channels are rotated.
+    pub const CHANNELS: u32 = 64;
+}
+
+/// One block of a tile's keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// Whether it comes from the second pool.
+    pub is_extra: bool,
+    /// The entries in its first rows. The rest of its rows must read as zeros.
+    pub entries: Span,
+}
+
+impl Gathered {
+    /// Whether entries come from lists.
+    pub fn is_listed(&self) -> bool {
+        self.ratio == 0
+    }
+
+    /// One of the pools.
+    pub fn pool(&self, is_extra: bool) -> Pool {
+        if is_extra { self.pools[1] } else { self.pools[0] }
+    }
+
+    /// Block number `index` of `work`, in blocks of `keys`. Each pool's blocks start at the tile's first entry in it.
+    pub fn block(work: &Work, index: u32, keys: u32) -> Block {
+        let first = first_entries(work);
+        let first_blocks = first.len().div_ceil(keys);
+        let is_extra = index >= first_blocks;
+        let (all, index) = if is_extra { (work.seen, index - first_blocks) } else { (first, index) };
+        let start = all.start + index * keys;
+        Block { is_extra, entries: Span::new(start, all.end.min(start + keys)) }
+    }
+
+    /// The entries of a pool that one `token` of the tile sees, if their slots exist.
+    pub fn visible(&self, work: &Work, is_extra: bool, token: u32) -> Span {
+        let first = work.view.keys(token);
+        match (is_extra, self.is_listed()) {
+            (false, _) => first,
+            (true, true) => work.seen,
+            (true, false) => Span::new(0, work.seen.end.min(divide(first.end, self.ratio).0)),
+        }
+    }
+
+    /// The address of the tile's list, or of its row of the page table.
+    pub fn table_row(&self, pool: &Pool, work: &Work) -> u64 {
+        if self.is_listed() { pool.table.at(work.q_outer, work.token, 0) } else { pool.table.at(work.kv_outer, 0, 0) }
+    }
+}
+
+fn first_entries(work: &Work) -> Span {
+    Span::new(work.view.keys(0).start, work.view.keys(work.tokens - 1).end)
+}
+
+impl Call for Gathered {
+    fn args(&self) -> &Args {
+        &self.args
+    }
+
+    fn has_device_lengths(&self) -> bool {
+        self.args.has_device_lengths() | self.pools[0].lens.exists() | self.pools[1].lens.exists()
+    }
+
+    fn work(&self, tile: &TokenTile, head_tile: u32, keys: u32, memory: impl Memory) -> Work {
+        let mut work = self.args.work(tile, head_tile, keys, memory);
+        if work.is_end() {
+            return work;
+        }
+        let extra = if self.is_listed() {
+            let [first, extra] = self.pools.map(|pool| pool.listed(work.q_outer, work.token, memory));
+            work.view = Mask::NONE.view(0, 1, first);
+            extra
+        } else {
+            self.pools[1].capacity.min(divide(first_entries(&work).end, self.ratio).0)
+        };
+        let blocks = first_entries(&work).len().div_ceil(keys) + extra.div_ceil(keys);
+        Work { blocks: Span::new(0, blocks.max(1)), seen: Span::new(0, extra), ..work }
+    }
+}
