@@ -2,6 +2,7 @@
 
 mod kernels;
 mod package;
+mod python;
 mod shell;
 mod tools;
 
@@ -20,7 +21,7 @@ enum Task {
         /// Only the kernels whose names contain one of these; the others stay as they are.
         names: Vec<String>,
     },
-    /// Put the crates in target/dist.
+    /// Put the crates and the wheel in target/dist.
     Package {
         /// Then use them, and the last commit through a git URL, as a new user would.
         #[arg(long)]
@@ -31,6 +32,25 @@ enum Task {
         /// Only the kernels whose names contain one of these.
         names: Vec<String>,
     },
+    /// Check and time fmha beside its peers, and write a report to target/bench. `-- --help` lists the options.
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Build the Python package into target/python, for PYTHONPATH.
+    Python {
+        /// Optimise it as the wheel is.
+        #[arg(long)]
+        release: bool,
+    },
+    /// Test the Python package: on the GPU if there is one, and else on the simulator.
+    TestPython {
+        /// For pytest.
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Run ruff and mypy.
+    LintPython,
 }
 
 fn main() -> Result<()> {
@@ -38,5 +58,9 @@ fn main() -> Result<()> {
         Task::Build { check, names } => kernels::build(&names, check),
         Task::Package { trial } => package::all(trial),
         Task::LintKernels { names } => kernels::lint(&names),
+        Task::Bench { arguments } => python::bench(&arguments),
+        Task::Python { release } => python::build(release).map(drop),
+        Task::TestPython { arguments } => python::test(&arguments),
+        Task::LintPython => python::lint(),
     }
 }

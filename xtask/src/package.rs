@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use crate::python;
 use crate::shell::{Run, root, write};
 
 /// The crates that are released. They share the workspace's version.
@@ -18,6 +19,7 @@ const MOST_CRATE_BYTES: usize = 10 << 20;
 
 pub fn all(trial: bool) -> Result<()> {
     crates()?;
+    wheel()?;
     if trial { trial::run() } else { Ok(()) }
 }
 
@@ -41,5 +43,13 @@ fn crates() -> Result<()> {
         write(&dist().join(&file), &bytes)?;
         println!("target/dist/{file}: {} kB", bytes.len() / 1000);
     }
+    Ok(())
+}
+
+fn wheel() -> Result<()> {
+    let wheel = python::wheel("release")?;
+    let (file, bytes) = (wheel.file_name().unwrap_or_default(), fs::read(&wheel)?);
+    write(&dist().join(file), &bytes)?;
+    println!("target/dist/{}: {} kB", file.display(), bytes.len() / 1000);
     Ok(())
 }

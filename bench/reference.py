@@ -1,0 +1,62 @@
+"""Attention and DeepSeek-V4's cache format in plain torch."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from .workload import Inputs, Workload, normal
+
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
+SAMPLED_TOKENS = 12
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None) -> Tensor:
+    """One token's heads, `[heads, dim]`, over `[count, kv_heads, dim]` in f64."""
+    grouped = q.double().unflatten(0, (k.shape[1], -1))
+    scores = torch.einsum("hgd,nhd->hgn", grouped, k.double()) * q.shape[-1] ** -0.5
+    out = torch.einsum("hgn,nhd->hgd", scores.softmax(-1), v.double()).flatten(0, 1)
+    return out if sink is None else out * (scores.logsumexp(-1).flatten() - sink).sigmoid()[:, None]
+
+
+def worst_row(out: Tensor, expected: Tensor) -> float:
+    """The largest relative L2 error of a row. It is infinite where `out` is not finite."""
+    errors = (out.double() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    return errors.nan_to_num(torch.inf, torch.inf).max().item()
+
+
+class Expected:
+    """The right answer for every head of the first token, the last, and a few between."""
+
+    def __init__(self, work: Workload, x: Inputs) -> None:
+        q = x["q"]
+        count = q.shape[0] * q.shape[1]
+        tokens = {0, count - 1, *random.Random(0).sample(range(count), min(count, SAMPLED_TOKENS))}
+        self.places = [divmod(token, q.shape[1]) for token in tokens]
+        self.rows = torch.stack([attend(q[place], *work.keys(x, *place), x.get("sink")) for place in self.places])
+
+    def error(self, out: Tensor) -> float:
+        if not out.isfinite().all():
+            return torch.inf
+        return worst_row(torch.stack([out[place] for place in self.places]), self.rows)
+
+
+def random_v4_pool(pages: int, page_size: int = 64) -> Tensor:
+    """Pages of 584-byte rows, with the page stride that servers use."""
+    data_bytes, page_bytes = page_size * 576, page_size * 584
+    memory = torch.randint(126, 128, (pages, -(-page_bytes // 576) * 576), dtype=torch.uint8)
+    data = memory[:, :data_bytes].unflatten(1, (page_size, 576))
+    data[..., :448] = normal(pages, page_size, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    data[..., 448:] = normal(pages, page_size, 64).view(torch.uint8)
+    return memory[:, :page_bytes].unflatten(1, (page_size, 1, 584)).view(torch.float8_e4m3fn)
+
+
+def v4_rows(pool: Tensor, slots: Tensor) -> Tensor:
+    """The rows of a 584-byte pool in these slots, as bf16 `[count, 1, 512]`."""
+    page_size = pool.shape[1]
+    pages = pool.view(torch.uint8).flatten(1)
+    place = slots.long() // page_size, slots.long() % page_size
+    data = pages[:, : page_size * 576].unflatten(1, (page_size, 576))[place]
+    exponents = pages[:, page_size * 576 :].unflatten(1, (page_size, 8))[place][:, :7]
+    scaled = data[:, :448].view(torch.float8_e4m3fn).float() * (exponents.float() - 127).exp2().repeat_interleave(64, 1)
+    return torch.cat([scaled.bfloat16(), data[:, 448:].contiguous().view(torch.bfloat16)], 1)[:, None]

@@ -1,0 +1,76 @@
+"""Results as lines for the terminal, and as Markdown."""
+
+from collections.abc import Iterable, Sequence
+
+from .results import Card, Results, Timed
+
+
+def card_line(card: Card) -> str:
+    return (
+        f"{card.name}, {card.software}. Ceilings: {card.matmul_tflops:.0f} TFLOP/s in a large bf16 product, "
+        f"{card.read_gbps:.0f} GB/s in a large read."
+    )
+
+
+def line(row: Timed) -> str:
+    cells = [
+        f"{name} {_ratio(row.ratio(name))} {time:.1f}us {row.flops / time / 1e6:.0f}TF {row.bytes / time / 1e3:.0f}GB/s"
+        for name, time in row.ours.items()
+    ]
+    cells += [f"{name} {time:.1f}us" for name, time in row.peers.items()]
+    cells += [f"{name} FAILED {reason}" for name, reason in row.failures.items()]
+    return f"{row.name:36} {' | '.join(cells)}"
+
+
+def summary_lines(results: Results) -> str:
+    return "\n".join(
+        f"{group:21} {name}: mean {_ratio(summary.mean)}, lowest {_ratio(summary.lowest)}, "
+        f"{summary.timed} of {summary.rows} rows"
+        for name in results.contenders
+        for group, summary in results.summaries(name).items()
+    )
+
+
+def markdown(results: Results, chart: str) -> str:
+    """The report on the first contender. `chart` is the address of its picture."""
+    name = results.contenders[0]
+    groups = [
+        [group, _ratio(summary.mean), _ratio(summary.lowest), f"{summary.timed} of {summary.rows}"]
+        for group, summary in results.summaries(name).items()
+    ]
+    parts = [
+        "# Benchmark",
+        card_line(results.card) if results.card else "",
+        f"Each time is the median of {results.repeats} replays of a CUDA graph whose calls rotate through inputs "
+        "larger than L2. A ratio is the fastest peer's time over fmha's, so above 1 fmha is faster. The share of the "
+        "ceiling is that of the product or of the read, whichever is larger. The error is the worst sampled row's, "
+        "against f64.",
+        f"![The ratio of each row]({chart})",
+        _table(["Group", "Geometric mean", "Lowest", "Rows timed"], groups),
+    ]
+    for group in dict.fromkeys(row.group for row in results.rows):
+        rows = [_cells(row, name, results.card) for row in results.rows if row.group == group]
+        columns = ["Row", "Ratio", "µs", "TFLOP/s", "GB/s", "Of ceiling", "Error", "Peers, µs"]
+        parts += [f"## {group}", _table(columns, rows)]
+    if failures := [f"- {row.name}, {who}: {why}" for row in results.rows for who, why in row.failures.items()]:
+        parts += ["## Not timed", "\n".join(failures)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _cells(row: Timed, name: str, card: Card | None) -> list[str]:
+    peers = ", ".join(f"{peer} {time:.1f}" for peer, time in sorted(row.peers.items(), key=lambda peer: peer[1]))
+    if name not in row.ours or card is None:
+        return [row.name, *["-"] * 6, peers]
+    time = row.ours[name]
+    tflops, gbps = row.flops / time / 1e6, row.bytes / time / 1e3
+    share = max(tflops / card.matmul_tflops, gbps / card.read_gbps)
+    figures = f"{time:.1f} {tflops:.0f} {gbps:.0f} {share:.0%} {row.errors[name]:.1e}".split()
+    return [row.name, _ratio(row.ratio(name)), *figures, peers]
+
+
+def _ratio(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.3f}x"
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [columns, ["---"] * len(columns), *rows])

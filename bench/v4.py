@@ -1,0 +1,193 @@
+"""DeepSeek-V4's workloads: each query sees a window of 128 rows, and compressed rows from a second pool."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import peers
+from .reference import random_v4_pool, v4_rows
+from .workload import Call, Inputs, Workload, arange, normal
+
+DIM = 512
+WINDOW = 128
+PAGE_SIZE = 64
+
+
+def _distinct_indices(rows: int, count: int, among: int) -> Tensor:
+    return torch.rand(rows, among).argsort()[:, :count].int()
+
+
+def _windows(tokens: int) -> Tensor:
+    """Each token's window, in a pool that begins with the 127 tokens before the first."""
+    return arange(tokens)[:, None] + arange(WINDOW)
+
+
+class Gathered(Workload):
+    @abstractmethod
+    def arguments(self, x: Inputs) -> dict[str, Any]:
+        """Those of `sparse_attention` after `q`."""
+
+    def ours(self, fmha: ModuleType, x: Inputs, **options: Any) -> Call:
+        options |= self.arguments(x)
+        return lambda: fmha.sparse_attention(x["q"], sink=x["sink"], **options)
+
+
+@dataclass(frozen=True)
+class Prefill(Gathered):
+    """One bf16 pool and one list a token, as FlashMLA takes them."""
+
+    tokens: int
+    heads: int
+    topk: int
+    compressed: int = 8192
+
+    @property
+    def name(self) -> str:
+        return f"v4-prefill t{self.tokens} h{self.heads} k{WINDOW}+{self.topk}"
+
+    @property
+    def flops(self) -> float:
+        return 4 * self.tokens * self.heads * DIM * (WINDOW + self.topk)
+
+    @property
+    def bytes(self) -> int:
+        return 2 * DIM * (2 * self.tokens * self.heads + self.tokens + self.compressed)
+
+    def inputs(self) -> Inputs:
+        window_rows = self.tokens + WINDOW - 1
+        indices = torch.cat([_windows(self.tokens), self.picked() + window_rows], 1)
+        return self.queries() | {"kv": normal(window_rows + self.compressed, 1, DIM), "listed": indices[None]}
+
+    def queries(self) -> Inputs:
+        return {"q": normal(1, self.tokens, self.heads, DIM), "sink": torch.randn(self.heads)}
+
+    def picked(self) -> Tensor:
+        return _distinct_indices(self.tokens, self.topk, self.compressed)
+
+    def keys(self, x: Inputs, sequence: int, token: int) -> tuple[Tensor, Tensor]:
+        slots = x["listed"][sequence, token]
+        rows = x["kv"][slots[slots >= 0]]
+        return rows, rows
+
+    def arguments(self, x: Inputs) -> dict[str, Any]:
+        return {"k": x["kv"][None], "indices": x["listed"]}
+
+    def peers(self, x: Inputs) -> dict[str, Call]:
+        return {"flashmla": peers.flashmla_prefill(x, x["kv"], x["listed"], x.get("listed_lens"))}
+
+
+@dataclass(frozen=True)
+class Fp8Prefill(Prefill):
+    """Straight from two FP8 pools. FlashMLA gets a bf16 copy of them, whose making is not timed."""
+
+    @property
+    def name(self) -> str:
+        return f"fp8 {super().name}"
+
+    @property
+    def bytes(self) -> int:
+        return super().bytes - (2 * DIM - 584) * (self.tokens + self.compressed)
+
+    def inputs(self) -> Inputs:
+        pools = [random_v4_pool(-(-rows // PAGE_SIZE)) for rows in (self.tokens + WINDOW - 1, self.compressed)]
+        copies = [v4_rows(pool, arange(len(pool) * PAGE_SIZE)) for pool in pools]
+        windows, picked = _windows(self.tokens)[None], self.picked()[None]
+        return self.queries() | {
+            "k": pools[0], "indices": windows, "extra_k": pools[1], "extra_indices": picked,
+            "kv": torch.cat(copies), "listed": torch.cat([windows, picked + len(copies[0])], 2),
+        }  # fmt: skip
+
+    def arguments(self, x: Inputs) -> dict[str, Any]:
+        return {name: x[name] for name in ("k", "indices", "extra_k", "extra_indices")}
+
+
+@dataclass(frozen=True)
+class HcaPrefill(Prefill):
+    """The last tokens of a context of `topk` compressed entries. FlashMLA needs lists for it, and fmha none."""
+
+    ratio: int = 128
+    entries_a_page: int = 2
+
+    @property
+    def context(self) -> int:
+        return self.topk * self.ratio
+
+    @property
+    def name(self) -> str:
+        return f"hca-prefill t{self.tokens} h{self.heads} n{self.context}"
+
+    @property
+    def flops(self) -> float:
+        seen = range(self.context - self.tokens + 1, self.context + 1)
+        return 4 * self.heads * DIM * sum(WINDOW + count // self.ratio for count in seen)
+
+    @property
+    def bytes(self) -> int:
+        return 2 * DIM * (2 * self.tokens * self.heads + self.tokens + self.topk)
+
+    def inputs(self) -> Inputs:
+        window_rows = self.tokens + WINDOW
+        completed = (arange(self.context - self.tokens, self.context) + 1) // self.ratio
+        entries = torch.where(arange(self.topk) < completed[:, None], arange(self.topk) + window_rows, -1)
+        evicted_pages = (self.context - window_rows) // PAGE_SIZE
+        return self.queries() | {
+            "kv": normal(window_rows + self.topk, 1, DIM),
+            "listed": torch.cat([_windows(self.tokens) + 1, entries], 1)[None],
+            "listed_lens": WINDOW + completed,
+            "kv_lens": torch.tensor([self.context], dtype=torch.int32),
+            "page_table": (arange(self.context // PAGE_SIZE) - evicted_pages).clamp(min=0)[None],
+            "extra_page_table": arange(self.topk // self.entries_a_page)[None],
+        }
+
+    def arguments(self, x: Inputs) -> dict[str, Any]:
+        k = x["kv"][: -self.topk].unflatten(0, (-1, PAGE_SIZE))
+        extra_k = x["kv"][-self.topk :].unflatten(0, (-1, self.entries_a_page))
+        tables = {name: x[name] for name in ("kv_lens", "page_table", "extra_page_table")}
+        return {"k": k, "window": WINDOW, "extra_k": extra_k, "compress_ratio": self.ratio, **tables}
+
+
+@dataclass(frozen=True)
+class Decode(Gathered):
+    """One token a request, over two FP8 pools."""
+
+    batch: int
+    heads: int
+    topk: int
+    compressed: int = 4096
+
+    @property
+    def name(self) -> str:
+        return f"v4-decode b{self.batch} h{self.heads} k{WINDOW}+{self.topk}"
+
+    @property
+    def flops(self) -> float:
+        return 4 * self.batch * self.heads * DIM * (WINDOW + self.topk)
+
+    @property
+    def bytes(self) -> int:
+        return self.batch * (584 * (WINDOW + self.topk) + 4 * DIM * self.heads)
+
+    def inputs(self) -> Inputs:
+        picked = _distinct_indices(self.batch, self.topk, self.compressed)
+        return {
+            "q": normal(self.batch, 1, self.heads, DIM),
+            "sink": torch.randn(self.heads),
+            "k": random_v4_pool(self.batch * WINDOW // PAGE_SIZE),
+            "indices": arange(self.batch * WINDOW).view(self.batch, 1, WINDOW),
+            "extra_k": random_v4_pool(self.batch * self.compressed // PAGE_SIZE),
+            "extra_indices": (picked + arange(self.batch)[:, None] * self.compressed)[:, None],
+        }
+
+    def keys(self, x: Inputs, sequence: int, token: int) -> tuple[Tensor, Tensor]:
+        rows = torch.cat([v4_rows(x[f"{pool}k"], x[f"{pool}indices"][sequence, token]) for pool in ("", "extra_")])
+        return rows, rows
+
+    def arguments(self, x: Inputs) -> dict[str, Any]:
+        return {name: x[name] for name in ("k", "indices", "extra_k", "extra_indices")}
+
+    def peers(self, x: Inputs) -> dict[str, Call]:
+        return {"flashmla": peers.flashmla_decode(x)}

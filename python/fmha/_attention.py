@@ -1,0 +1,219 @@
+"""Attention over dense, ragged, paged and gathered keys."""
+
+from typing import Literal, Unpack, overload
+
+import torch
+from torch import Tensor
+
+from ._operation import Launch, Operation, Tensors, require_tensor
+from ._options import AttentionOptions, SparseOptions
+from ._types import AttentionKeywords, Result, SparseKeywords, Unnormalised
+
+_RESULTS = "out lse row_max row_sum"
+ATTENTION = Operation(
+    "attention",
+    "q k v sink sink_bias kv_lens page_table cu_seqlens_q cu_seqlens_k k_scale v_scale",
+    _RESULTS,
+    AttentionOptions,
+)
+SPARSE_ATTENTION = Operation(
+    "sparse_attention",
+    "q k indices sink topk_lens extra_k extra_indices extra_topk_lens"
+    " kv_lens page_table extra_page_table cu_seqlens_q positions rope_table",
+    _RESULTS,
+    SparseOptions,
+)
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[AttentionKeywords],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor | None = None, *, return_lse: Literal[True], **options: Unpack[AttentionKeywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor | None = None, *, unnormalised: Literal[True], **options: Unpack[AttentionKeywords]
+) -> Unnormalised: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None = None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    band: tuple[int, int] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    n_comp: int | None = None,
+    swa_len: int | None = None,
+    sink_bias: Tensor | None = None,
+    unnormalised: bool = False,
+    row_max: Tensor | None = None,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    arch: str | None = None,
+) -> Result:
+    """Softmax attention in bf16 or f16, on torch's current stream. It never synchronises, and copies no input.
+
+    Args:
+        q: `[batch, tokens, heads, dim]`, or `[total, heads, dim]` with `cu_seqlens_q`.
+        k: `[batch, tokens, kv_heads, dim]`; `[total, kv_heads, dim]` with `cu_seqlens_k`; or
+            `[pages, page_size, kv_heads, dim]` with `page_table` and `kv_lens`.
+        v: Shaped like `k`; without it, K is V. A dense `v` may be a view whose tokens are contiguous.
+        causal: Query `i` of `Tq` stands at `p = i + Tk - Tq`, and sees the keys `j <= p`.
+        window: It sees `p - window < j <= p`.
+        band: With `(left, right)` it sees `p - left <= j <= p + right`, cut at `p` if `causal`.
+        scale: The factor of the scores; `1 / sqrt(dim)` unless given.
+        softcap: Scores become `softcap * tanh(z / softcap)`.
+        sink: f32 `[heads]`. `exp(sink)` joins the denominator, and is no part of `lse`.
+        kv_lens: i32 `[batch]`: the keys of each dense or paged sequence.
+        page_table: i32 `[batch, max_pages]`.
+        cu_seqlens_q, cu_seqlens_k: i32 `[batch + 1]`: where each ragged sequence starts, and the last ends.
+        return_lse: Returns `(out, lse)`. `lse` is f32, and shaped like `q` without its last dimension.
+        out: Receives the result, which is shaped like `q` with the last dimension of `v`.
+        max_seqlen_q, max_seqlen_k: A promise that no ragged sequence is longer, which can choose a faster kernel.
+        k_scale, v_scale: f32 `[kv_heads]`: the factors of a `float8_e4m3fn` cache.
+        n_comp, swa_len, sink_bias: The segmented mask, as in `fmha.dsv4`. `n_comp` selects it.
+        unnormalised: Returns an `Unnormalised`.
+        row_max: Shaped like `lse`; receives each row's largest score.
+        splits: Splits the keys into this many parts, instead of as many as fill the GPU.
+        batch_invariant: Makes a row's bits independent of its place in the batch and of the other sequences.
+        arch: Runs the kernels of `sm80`, `sm90` or `sm100`. Those of `sm80` run on every supported GPU.
+    """
+    require_tensor("q", q)
+    left, right = (None, None) if band is None else band
+    transposed = isinstance(v, Tensor) and v.dim() == 4 and v.stride(3) != 1 and v.stride(1) == 1
+    tensors: Tensors = {
+        "q": q, "k": k, "v": v.permute(0, 2, 3, 1) if v is not None and transposed else v,
+        "sink": sink, "sink_bias": sink_bias, "kv_lens": kv_lens, "page_table": page_table,
+        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "k_scale": k_scale, "v_scale": v_scale,
+        "out": out, "row_max": row_max,
+    }  # fmt: skip
+    options = AttentionOptions(
+        causal, window, left, right, n_comp, swa_len, max_seqlen_k, transposed,
+        scale, softcap, max_seqlen_q, unnormalised, splits, batch_invariant, arch,
+    )  # fmt: skip
+    return _results(ATTENTION.prepare(tensors, options), tensors, q, v, return_lse, unnormalised)
+
+
+@overload
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[SparseKeywords],
+) -> Tensor: ...
+@overload
+def sparse_attention(
+    q: Tensor, k: Tensor, indices: Tensor | None = None, *, return_lse: Literal[True], **options: Unpack[SparseKeywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor | None = None,
+    *,
+    unnormalised: Literal[True],
+    **options: Unpack[SparseKeywords],
+) -> Unnormalised: ...
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor | None = None,
+    *,
+    sink: Tensor | None = None,
+    scale: float | None = None,
+    topk_lens: Tensor | None = None,
+    extra_k: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_lens: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    window: int | None = None,
+    kv_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    compress_ratio: int | None = None,
+    extra_page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    positions: Tensor | None = None,
+    rope_table: Tensor | None = None,
+    softcap: float | None = None,
+    unnormalised: bool = False,
+    row_max: Tensor | None = None,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    arch: str | None = None,
+) -> Result:
+    """Attention in which each query has its own rows of one or two pools. A row is both K and V, for every head.
+
+    Arguments that are not described here mean what they do in `attention`.
+
+    Args:
+        k, extra_k: `[pages, page_size, 1, dim]`, or bytes with 584 (DeepSeek-V4) or 656 (V3.2) in place of `dim`.
+        indices, extra_indices: i32 `[batch, tokens, topk]` of slots `page * page_size + row`. One outside the pool is
+            skipped, and a repeated one counts twice.
+        topk_lens, extra_topk_lens: i32 `[batch, tokens]`: how many leading indices count.
+        window: In place of `indices`: the query at `p` sees the tokens `p - window < t <= p` of `k`, found through
+            `page_table`. `kv_lens` counts each sequence's tokens so far, its queries included.
+        compress_ratio: With `window`: it also sees the entries `j < (p + 1) // compress_ratio` of `extra_k`, found
+            through `extra_page_table`.
+        positions, rope_table: Rotates the result's last 64 channels back by each query's position (i32
+            `[batch, tokens]`). The table is f32, with 32 cosines and then 32 sines for each position.
+    """
+    require_tensor("q", q)
+    tensors: Tensors = {
+        "q": q, "k": k, "indices": indices, "sink": sink, "topk_lens": topk_lens,
+        "extra_k": extra_k, "extra_indices": extra_indices, "extra_topk_lens": extra_topk_lens,
+        "kv_lens": kv_lens, "page_table": page_table, "extra_page_table": extra_page_table,
+        "cu_seqlens_q": cu_seqlens_q, "positions": positions, "rope_table": rope_table,
+        "out": out, "row_max": row_max,
+    }  # fmt: skip
+    options = SparseOptions(
+        window, compress_ratio, scale, softcap, max_seqlen_q, unnormalised, splits, batch_invariant, arch
+    )
+    return _results(SPARSE_ATTENTION.prepare(tensors, options), tensors, q, None, return_lse, unnormalised)
+
+
+def _results(
+    launch: Launch, tensors: Tensors, q: Tensor, v: Tensor | None, with_lse: bool, unnormalised: bool
+) -> Result:
+    """Allocates the results that the caller has not, and launches."""
+    *rows, dim = q.shape
+
+    def result(name: str, shape: list[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        tensor = tensors.get(name)
+        if tensor is None:
+            tensor = tensors[name] = q.new_empty(shape, dtype=dtype)
+        return tensor
+
+    v_dim = v.shape[-1] if v is not None else 512 if dim == 576 else dim
+    out = result("out", [*rows, v_dim], torch.float32 if unnormalised else q.dtype)
+    results: Result = out
+    if unnormalised:
+        results = Unnormalised(out, result("lse", rows), result("row_max", rows), result("row_sum", rows))
+    elif with_lse:
+        results = out, result("lse", rows)
+    launch(tensors)
+    return results

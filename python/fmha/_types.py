@@ -1,0 +1,59 @@
+"""The results of attention, and its keyword arguments as type checkers see them."""
+
+from typing import NamedTuple, TypedDict
+
+from torch import Tensor
+
+
+class Unnormalised(NamedTuple):
+    """Attention before its division. All four are f32."""
+
+    out: Tensor
+    """`sum_j exp(z_j - row_max) v_j`."""
+    lse: Tensor
+    row_max: Tensor
+    """Each row's largest score."""
+    row_sum: Tensor
+    """`sum_j exp(z_j - row_max)`."""
+
+
+Result = Tensor | tuple[Tensor, Tensor] | Unnormalised
+
+
+class SharedKeywords(TypedDict, total=False):
+    window: int | None
+    scale: float | None
+    softcap: float | None
+    sink: Tensor | None
+    kv_lens: Tensor | None
+    page_table: Tensor | None
+    cu_seqlens_q: Tensor | None
+    max_seqlen_q: int | None
+    out: Tensor | None
+    row_max: Tensor | None
+    splits: int | None
+    batch_invariant: bool
+    arch: str | None
+
+
+class AttentionKeywords(SharedKeywords, total=False):
+    causal: bool
+    band: tuple[int, int] | None
+    n_comp: int | None
+    swa_len: int | None
+    sink_bias: Tensor | None
+    cu_seqlens_k: Tensor | None
+    max_seqlen_k: int | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+
+
+class SparseKeywords(SharedKeywords, total=False):
+    topk_lens: Tensor | None
+    extra_k: Tensor | None
+    extra_indices: Tensor | None
+    extra_topk_lens: Tensor | None
+    extra_page_table: Tensor | None
+    compress_ratio: int | None
+    positions: Tensor | None
+    rope_table: Tensor | None

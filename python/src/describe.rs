@@ -1,0 +1,185 @@
+//! The operation that a call's tensors and options stand for. The options mirror `fmha/_options.py`.
+
+use fmha::Operand::{self, *};
+use fmha::{Append, Arch, Keys, Mask, Merge, Pool, Problem, Queries, Selection};
+use pyo3::prelude::*;
+
+use crate::error::{Result, invalid};
+use crate::shapes::Shapes;
+
+#[derive(FromPyObject)]
+pub struct AttentionOptions {
+    causal: bool,
+    window: Option<i64>,
+    band_left: Option<i64>,
+    band_right: Option<i64>,
+    n_comp: Option<i64>,
+    swa_len: Option<i64>,
+    max_seqlen_k: Option<i64>,
+    transposed_v: bool,
+}
+
+#[derive(FromPyObject)]
+pub struct SparseOptions {
+    window: Option<i64>,
+    compress_ratio: Option<i64>,
+}
+
+/// What both kinds of attention take.
+#[derive(FromPyObject)]
+pub struct SharedOptions {
+    scale: Option<f32>,
+    softcap: Option<f32>,
+    max_seqlen_q: Option<i64>,
+    unnormalised: bool,
+    splits: Option<i64>,
+    batch_invariant: bool,
+    arch: Option<String>,
+}
+
+#[derive(FromPyObject)]
+pub struct ArchOption {
+    arch: Option<String>,
+}
+
+pub fn attention(shapes: &Shapes, options: AttentionOptions, shared: SharedOptions) -> Result<Problem> {
+    let (keys, kv_heads) = keys(shapes, count("max_seqlen_k", options.max_seqlen_k)?)?;
+    let mut problem = problem(shapes, keys, shared)?;
+    if options.transposed_v {
+        problem.v_dim = shapes.dims(V, ["batch", "kv_heads", "dim", "tokens"])?[2];
+    } else if shapes.has(V) {
+        problem.v_dim = shapes.last_dim(V)?;
+    }
+    if shapes.has(SinkBias) {
+        let shared = shapes.dims(SinkBias, ["heads or 1"])? == [1];
+        problem.sink_bias = Some(if shared { fmha::SinkBias::Shared } else { fmha::SinkBias::PerHead });
+    }
+    Ok(problem
+        .kv_heads(kv_heads)
+        .kv_lens(shapes.has(KvLens))
+        .k_as_v(!shapes.has(V))
+        .transposed_v(options.transposed_v)
+        .format(shapes.format(K)?)
+        .mask(mask(&options)?))
+}
+
+pub fn sparse_attention(shapes: &Shapes, options: SparseOptions, shared: SharedOptions) -> Result<Problem> {
+    let (window, ratio) = (count("window", options.window)?, count("compress_ratio", options.compress_ratio)?);
+    let first = match window {
+        Some(len) => Selection::Window { len, max_pages: max_pages(shapes, PageTable)? },
+        None => listed(shapes, Indices, TopkLens)?,
+    };
+    let second = match ratio {
+        Some(ratio) => Some(Selection::Compressed { ratio, max_pages: max_pages(shapes, ExtraPageTable)? }),
+        None => shapes.has(ExtraK).then(|| listed(shapes, ExtraIndices, ExtraTopkLens)).transpose()?,
+    };
+    let extra = second.map(|selection| pool(shapes, ExtraK, selection)).transpose()?;
+    let rope = shapes.has(RopeTable).then(|| shapes.dims(RopeTable, ["positions", "64"])).transpose()?;
+    let keys = Keys::Gathered { pool: pool(shapes, K, first)?, extra };
+    Ok(problem(shapes, keys, shared)?.inverse_rope(rope.map(|[rows, _]| rows)))
+}
+
+pub fn merge(shapes: &Shapes, options: ArchOption) -> Result<Merge> {
+    let [parts, tokens, heads, dim] = shapes.dims(PartialOut, ["parts", "tokens", "heads", "dim"])?;
+    Ok(Merge::new(shapes.dtype(PartialOut)?, parts, tokens, heads, dim)
+        .sink(shapes.has(Sink))
+        .arch(arch(options.arch)?))
+}
+
+pub fn append(shapes: &Shapes, options: ArchOption) -> Result<Append> {
+    let [tokens, kv_heads, dim] = shapes.dims(NewK, ["tokens", "kv_heads", "dim"])?;
+    let [pages, page_size, ..] = shapes.dims(K, PAGED)?;
+    let mut append = Append::new(shapes.dtype(NewK)?, tokens, kv_heads, dim, pages, page_size);
+    if shapes.has(NewV) {
+        append.v_dim = shapes.last_dim(NewV)?;
+    }
+    Ok(append.k_as_v(!shapes.has(NewV) && !shapes.has(V)).format(shapes.format(K)?).arch(arch(options.arch)?))
+}
+
+const PAGED: [&str; 4] = ["pages", "page_size", "kv_heads", "dim"];
+
+fn problem(shapes: &Shapes, keys: Keys, options: SharedOptions) -> Result<Problem> {
+    let (queries, heads, dim) = queries(shapes, count("max_seqlen_q", options.max_seqlen_q)?)?;
+    let problem = Problem::new(shapes.dtype(Q)?, heads, dim, queries, keys);
+    Ok(problem
+        .scale(options.scale.unwrap_or(problem.scale))
+        .softcap(options.softcap)
+        .sink(shapes.has(Sink))
+        .unnormalised(options.unnormalised)
+        .row_max(shapes.has(RowMax) && !options.unnormalised)
+        .splits(count("splits", options.splits)?)
+        .batch_invariant(options.batch_invariant)
+        .arch(arch(options.arch)?))
+}
+
+/// The queries, their heads and their channels.
+fn queries(shapes: &Shapes, max_len: Option<usize>) -> Result<(Queries, usize, usize)> {
+    if shapes.has(CuSeqlensQ) {
+        let [total, heads, dim] = shapes.dims(Q, ["total", "heads", "dim"])?;
+        let [offsets] = shapes.dims(CuSeqlensQ, ["batch + 1"])?;
+        Ok((Queries::Ragged { batch: offsets.saturating_sub(1), total, max_len: max_len.unwrap_or(total) }, heads, dim))
+    } else if max_len.is_some() {
+        Err(invalid("max_seqlen_q goes with cu_seqlens_q"))
+    } else {
+        let [batch, len, heads, dim] = shapes.dims(Q, ["batch", "tokens", "heads", "dim"])?;
+        Ok((Queries::Dense { batch, len }, heads, dim))
+    }
+}
+
+/// The keys, and their heads.
+fn keys(shapes: &Shapes, max_len: Option<usize>) -> Result<(Keys, usize)> {
+    if shapes.has(CuSeqlensK) {
+        let [total, kv_heads, _] = shapes.dims(K, ["total", "kv_heads", "dim"])?;
+        Ok((Keys::Ragged { total, max_len: max_len.unwrap_or(total) }, kv_heads))
+    } else if max_len.is_some() {
+        Err(invalid("max_seqlen_k goes with cu_seqlens_k; to bound a paged cache, pass page_table[:, :pages]"))
+    } else if shapes.has(PageTable) {
+        let [pages, page_size, kv_heads, _] = shapes.dims(K, PAGED)?;
+        Ok((Keys::Paged { pages, page_size, max_pages: max_pages(shapes, PageTable)? }, kv_heads))
+    } else {
+        let [_, len, kv_heads, _] = shapes.dims(K, ["batch", "tokens", "kv_heads", "dim"])?;
+        Ok((Keys::Dense { len }, kv_heads))
+    }
+}
+
+fn max_pages(shapes: &Shapes, table: Operand) -> Result<usize> {
+    Ok(shapes.dims(table, ["batch", "max_pages"])?[1])
+}
+
+fn listed(shapes: &Shapes, indices: Operand, lens: Operand) -> Result<Selection> {
+    Ok(Selection::Listed { topk: shapes.last_dim(indices)?, lens: shapes.has(lens) })
+}
+
+fn pool(shapes: &Shapes, rows: Operand, selection: Selection) -> Result<Pool> {
+    let [pages, page_size, ..] = shapes.dims(rows, ["pages", "page_size", "1", "row"])?;
+    Ok(Pool::new(shapes.format(rows)?, pages, page_size, selection))
+}
+
+fn mask(options: &AttentionOptions) -> Result<Mask> {
+    let &AttentionOptions { causal, .. } = options;
+    let band = count("band", options.band_left)?.zip(count("band", options.band_right)?);
+    let (n_comp, swa_len) = (count("n_comp", options.n_comp)?, count("swa_len", options.swa_len)?);
+    if swa_len.is_some() && n_comp.is_none() {
+        return Err(invalid("swa_len needs n_comp, which selects the segmented mask"));
+    }
+    match (count("window", options.window)?, band, n_comp) {
+        (None, None, None) => Ok(if causal { Mask::Causal } else { Mask::None }),
+        (Some(len), None, None) => Ok(Mask::Window(len)),
+        (None, Some((left, right)), None) => Ok(Mask::Band { left, right: if causal { 0 } else { right } }),
+        (None, None, Some(n_comp)) => Ok(Mask::Segmented { n_comp, swa_len, causal }),
+        _ => Err(invalid("window, band and n_comp each select a mask: give one at most")),
+    }
+}
+
+fn count(name: &str, value: Option<i64>) -> Result<Option<usize>> {
+    let convert = |value| usize::try_from(value).map_err(|_| invalid(format!("{name} must not be negative: {value}")));
+    value.map(convert).transpose()
+}
+
+fn arch(name: Option<String>) -> Result<Option<Arch>> {
+    let find = |name: String| {
+        let known = Arch::ALL.iter().copied().find(|arch| arch.to_string() == name);
+        known.ok_or_else(|| invalid(format!("arch must be sm80, sm90 or sm100, not `{name}`")))
+    };
+    name.map(find).transpose()
+}

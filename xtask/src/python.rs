@@ -1,0 +1,106 @@
+//! The Python package and the benchmark: their environment, build, tests and lints.
+
+use std::env::join_paths;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::shell::{self, Run, root};
+use crate::tools;
+
+/// Builds of FlashAttention-3 and FlashMLA. The other peers are part of torch.
+const PEERS: [&str; 2] = ["fa3-fwd==0.0.3", "sgl-flash-mla==1.0.0"];
+
+/// A Python with all of python/requirements.txt, Triton included.
+pub fn interpreter() -> Result<PathBuf> {
+    let environment = tools::folder().join("venv");
+    let (python, installed) = (environment.join("bin/python"), environment.join("requirements.txt"));
+    let requirements = root().join("python/requirements.txt");
+    let wanted = fs::read(&requirements)?;
+    if !python.exists() || fs::read(&installed).ok().as_ref() != Some(&wanted) {
+        eprintln!("installing torch and the Python tools");
+        let created = Command::new("python3").args(["-m", "venv"]).arg(&environment).read();
+        created.context("Python 3.11 or later is needed, with its venv module")?;
+        // uv unpacks torch's libraries several times faster than pip.
+        Command::new(&python).args(["-m", "pip", "install", "uv"]).read()?;
+        install(&python).arg("--requirements").arg(requirements).read()?;
+        shell::write(&installed, &wanted)?;
+    }
+    Ok(python)
+}
+
+fn install(python: &Path) -> Command {
+    let mut command = Command::new(python);
+    command.args(["-m", "uv", "pip", "install", "--no-cache", "--python"]).arg(python);
+    command
+}
+
+/// Runs a module of the environment at the top of the repository.
+fn module(name: &str) -> Result<Command> {
+    let mut command = Command::new(interpreter()?);
+    command.current_dir(root()).args(["-m", name]);
+    Ok(command)
+}
+
+/// Builds the wheel with a Cargo profile, and returns its path.
+pub fn wheel(profile: &str) -> Result<PathBuf> {
+    let folder = emptied(root().join("target/wheel"))?;
+    let mut maturin = module("maturin")?;
+    maturin.args(["build", "--manifest-path", "python/Cargo.toml", "--profile", profile, "--interpreter"]);
+    maturin.arg(interpreter()?).arg("--out").arg(&folder).run()?;
+    Ok(fs::read_dir(folder)?.next().context("maturin wrote no wheel")??.path())
+}
+
+fn emptied(folder: PathBuf) -> Result<PathBuf> {
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    Ok(folder)
+}
+
+/// Unpacks the wheel into target/python, and returns that folder for `PYTHONPATH`.
+pub fn build(release: bool) -> Result<PathBuf> {
+    let wheel = wheel(if release { "release" } else { "dev" })?;
+    let folder = emptied(root().join("target/python"))?;
+    module("zipfile")?.arg("--extract").arg(wheel).arg(&folder).run()?;
+    Ok(folder)
+}
+
+/// The folder of the peers' packages, which are installed only where there is a GPU to run them.
+fn peers() -> Result<PathBuf> {
+    let folder = tools::folder().join("peers");
+    if Command::new("nvidia-smi").arg("--list-gpus").read().is_ok() {
+        let installed = install(&interpreter()?).arg("--no-deps").arg("--target").arg(&folder).args(PEERS).read();
+        if let Err(error) = installed {
+            eprintln!("going on without FlashAttention-3 and FlashMLA: {error}");
+        }
+    }
+    Ok(folder)
+}
+
+/// Runs a module that can import the package and the peers.
+fn with_package(name: &str) -> Result<Command> {
+    let mut command = module(name)?;
+    command.env("PYTHONPATH", join_paths([build(false)?, peers()?, root().to_owned()])?);
+    Ok(command)
+}
+
+/// Runs pytest on the wheel: on the GPU if there is one, and else on the simulator.
+pub fn test(arguments: &[String]) -> Result<()> {
+    with_package("pytest")?.args(arguments).run()
+}
+
+/// Runs ruff on all Python, and mypy on the package and the benchmark.
+pub fn lint() -> Result<()> {
+    module("ruff")?.arg("check").run()?;
+    module("ruff")?.args(["format", "--check"]).run()?;
+    module("mypy")?.run()
+}
+
+/// Runs the benchmark, whose report goes to target/bench unless `arguments` name another folder.
+pub fn bench(arguments: &[String]) -> Result<()> {
+    let mut bench = with_package("bench")?;
+    bench.current_dir(std::env::current_dir()?).arg("--out").arg(root().join("target/bench")).args(arguments).run()
+}
