@@ -90,5 +90,5 @@ impl Operand {
 
 /// The rows of an A operand that was read as blocks.
 pub(super) fn rows(blocks: &[Block]) -> Vec<[f32; K]> {
-    blocks.iter().flat_map(|block| (0..8).map(|row| block.map(|column| column[row]))).collect()
+    blocks.iter().flat_map(|block| (0..8).map(|row| std::array::from_fn(|k| block[k][row]))).collect()
 }

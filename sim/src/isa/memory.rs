@@ -66,11 +66,10 @@ impl Data {
         bytes
     }
 
-    fn set(&self, cluster: &mut Cluster, lane: usize, bytes: &[u8; 40]) {
-        for (at, reg) in self.regs.iter().enumerate() {
-            let value = i64::from_le_bytes(bytes[at * self.ty.bytes()..].as_chunks().0[0]);
-            cluster.regs().set(*reg, lane, self.ty.extend(value) as u64);
-        }
+    /// Each register, with its value from a buffer.
+    fn values(&self, bytes: &[u8; 40]) -> impl Iterator<Item = (Reg, i64)> {
+        let value = |at: usize| self.ty.extend(i64::from_le_bytes(bytes[at * self.ty.bytes()..].as_chunks().0[0]));
+        self.regs.iter().enumerate().map(move |(at, reg)| (*reg, value(at)))
     }
 }
 
@@ -89,13 +88,18 @@ pub(super) fn load(d: &mut Decoder) -> Result<Action> {
     let (data, kind) = (Data::new(d, regs)?, if strong { Use::Atomic } else { Use::Read });
     cache_hints(d)?;
     effect(move |cluster| {
-        let (mut bytes, mut last) = ([0; 40], None);
-        for lane in lanes(cluster.mask) {
+        let (mask, mut bytes) = (cluster.mask, [0; 40]);
+        // One load serves all lanes if they have one address, as they do for parameters.
+        let shared_by_all = mask == u32::MAX && cluster.regs().is_uniform(address.base);
+        for lane in lanes(if shared_by_all { 1 } else { mask }) {
             let place = cluster.place(space, address, lane, data.len() as u32)?;
-            if last.replace(place) != Some(place) {
-                cluster.load(place, &mut bytes[..data.len()], kind)?;
+            cluster.load(place, &mut bytes[..data.len()], kind)?;
+            for (reg, value) in data.values(&bytes) {
+                match shared_by_all {
+                    true => cluster.regs().set_integers(reg, &[value; 32], mask),
+                    false => cluster.regs().set(reg, lane, value as u64),
+                }
             }
-            data.set(cluster, lane, &bytes);
         }
         if strong {
             cluster.acquire_flags();

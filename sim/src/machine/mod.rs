@@ -157,7 +157,8 @@ impl<'a> Cluster<'a> {
     pub fn uniform(&self, reg: Reg) -> crate::fault::Result<u64> {
         let regs = &self.warps[self.current].regs;
         let first = regs.get(reg, self.mask.trailing_zeros() as usize);
-        match lanes(self.mask).map(|lane| regs.get(reg, lane)).find(|value| *value != first) {
+        let doubtful = if regs.is_uniform(reg) { 0 } else { self.mask };
+        match lanes(doubtful).map(|lane| regs.get(reg, lane)).find(|value| *value != first) {
             None => Ok(first),
             Some(other) => Err(crate::fault::fault!(Diverged, "lanes disagree on an operand: {first:#x}, {other:#x}")),
         }

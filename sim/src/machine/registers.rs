@@ -21,6 +21,16 @@ impl Reg {
     }
 }
 
+/// A table, since the baseline of x86-64 cannot shift each element of a vector by its own amount.
+const LANE_BITS: Row = {
+    let (mut bits, mut lane) = ([0; 32], 0);
+    while lane < 32 {
+        bits[lane] = 1 << lane;
+        lane += 1;
+    }
+    bits
+};
+
 /// The lanes of a mask, lowest first.
 pub(crate) fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -60,7 +70,7 @@ impl Registers {
         if mask == u32::MAX {
             *row = *values;
         } else {
-            lanes(mask).for_each(|lane| row[lane] = values[lane]);
+            *row = each(|lane| if mask & LANE_BITS[lane] == 0 { row[lane] } else { values[lane] });
         }
     }
 
@@ -96,10 +106,16 @@ impl Registers {
         }
     }
 
+    /// Whether all lanes hold one value.
+    pub fn is_uniform(&self, reg: Reg) -> bool {
+        let uniform = |row: &Row| row.iter().fold(0, |differences, value| differences | value ^ row[0]) == 0;
+        uniform(self.row(reg)) && (!reg.wide || uniform(self.row(reg.half(1))))
+    }
+
     /// The lanes in which a predicate holds.
     pub fn mask(&self, predicate: Predicate) -> u32 {
         let row = self.row(predicate.reg);
-        let mask = (0..32).fold(0, |mask, lane| mask | (row[lane] & 1).wrapping_neg() & 1 << lane);
+        let mask = row.iter().zip(LANE_BITS).fold(0, |mask, (value, bit)| mask | (value & 1).wrapping_neg() & bit);
         if predicate.negated { !mask } else { mask }
     }
 

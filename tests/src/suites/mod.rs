@@ -2,6 +2,7 @@
 
 mod basic;
 mod founding;
+mod mutations;
 mod random;
 
 use fmha::Arch;
@@ -13,8 +14,12 @@ const GATHERING: &[Arch] = &[Arch::Sm90, Arch::Sm100];
 
 type Register = fn(&mut Suite);
 
-const SUITES: &[(&str, Register)] =
-    &[("basic", basic::register), ("founding", founding::register), ("random", random::register)];
+const SUITES: &[(&str, Register)] = &[
+    ("basic", basic::register),
+    ("founding", founding::register),
+    ("mutations", mutations::register),
+    ("random", random::register),
+];
 
 pub fn all() -> Vec<Test> {
     let mut tests = Vec::new();
