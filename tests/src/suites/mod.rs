@@ -1,6 +1,7 @@
 //! The tests.
 
 mod basic;
+mod calibration;
 mod founding;
 mod mutations;
 mod random;
@@ -16,6 +17,7 @@ type Register = fn(&mut Suite);
 
 const SUITES: &[(&str, Register)] = &[
     ("basic", basic::register),
+    ("calibration", calibration::register),
     ("founding", founding::register),
     ("mutations", mutations::register),
     ("random", random::register),

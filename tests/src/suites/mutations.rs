@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use fmha::{Arch, Simulator};
 
-use crate::harness::{Case, Outcome, Suite, Target, ensure};
+use crate::harness::{Case, Outcome, Suite, Target, TargetKind, ensure};
 
 /// A change to every instruction that starts with some text.
 #[derive(Clone, Copy)]
@@ -133,16 +133,13 @@ fn caught(target: &Target, (_, start, edit, signs): Mutation) -> Outcome {
 }
 
 pub fn register(suite: &mut Suite) {
-    use crate::harness::TargetKind::{self, Simulator};
-    let groups: [(&[Mutation], fn(TargetKind) -> bool); 4] = [
-        (PIPELINE, |kind| matches!(kind, Simulator(Arch::Sm90 | Arch::Sm100))),
-        (SM90, |kind| kind == Simulator(Arch::Sm90)),
-        (SM100, |kind| kind == Simulator(Arch::Sm100)),
-        (SM80, |kind| kind == Simulator(Arch::Sm80)),
-    ];
-    for (mutations, targets) in groups {
+    let mut add = |mutations: &[Mutation], targets: fn(TargetKind) -> bool| {
         for &mutation in mutations {
             suite.test(mutation.0, move |target| caught(target, mutation)).only(targets);
         }
-    }
+    };
+    add(PIPELINE, |kind| matches!(kind, TargetKind::Simulator(Arch::Sm90 | Arch::Sm100)));
+    add(SM90, |kind| kind == TargetKind::Simulator(Arch::Sm90));
+    add(SM100, |kind| kind == TargetKind::Simulator(Arch::Sm100));
+    add(SM80, |kind| kind == TargetKind::Simulator(Arch::Sm80));
 }
