@@ -16,6 +16,7 @@ pub mod scoring;
 pub mod sm90;
 pub mod table;
 pub mod variant;
+pub mod wide;
 
 /// The most keys that one sequence may have.
 pub const MAX_KEYS: u32 = 1 << 24;

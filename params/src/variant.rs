@@ -3,7 +3,7 @@
 use core::fmt;
 
 use crate::gathered::Gathering;
-use crate::{rowwise, sm90};
+use crate::{rowwise, sm90, wide};
 
 /// A GPU architecture with kernels of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ pub struct Tiling {
 impl Tiling {
     /// Whether it can load K once and use it as V too.
     pub const fn takes_keys_as_values(self) -> bool {
-        self.qk_dim == self.v_dim
+        self.qk_dim == self.v_dim || self.qk_dim == 576
     }
 
     /// Whether it can load a V of its own.
@@ -112,6 +112,8 @@ impl fmt::Display for Tiling {
 pub enum Family {
     /// Hopper attention for heads of up to 256 channels.
     Sm90Attention(Tiling),
+    /// Hopper attention for values of 512 channels.
+    Sm90Wide(Tiling),
     /// Joins the pieces of tiles whose keys were split.
     Combine,
     /// Joins normalised results over disjoint keys.
@@ -136,6 +138,7 @@ impl Family {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Sm90Attention(_) => "attention",
+            Self::Sm90Wide(_) => "wide",
             Self::Combine => "combine",
             Self::Merge => "merge",
             Self::Append => "append",
@@ -145,7 +148,7 @@ impl Family {
     /// Its tile sizes, if it is attention over dense, ragged or paged keys.
     pub const fn tiling(self) -> Option<Tiling> {
         match self {
-            Self::Sm90Attention(tiling) => Some(tiling),
+            Self::Sm90Attention(tiling) | Self::Sm90Wide(tiling) => Some(tiling),
             _ => None,
         }
     }
@@ -158,12 +161,14 @@ impl Family {
     /// Whether it can run in [`Order::Paired`](crate::schedule::Order::Paired).
     pub const fn shares_loads(self) -> bool {
         matches!(self, Self::Sm90Attention(tiling) if tiling.panels > 1 && tiling.qk_dim % 128 == 0)
+            || matches!(self, Self::Sm90Wide(tiling) if tiling.qk_dim == 512)
     }
 
     /// Its threads and shared memory.
     pub const fn footprint(self) -> Footprint {
         match self {
             Self::Sm90Attention(tiling) => sm90::footprint(tiling),
+            Self::Sm90Wide(tiling) => wide::footprint(tiling.qk_dim),
             Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 1 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
         }

@@ -21,6 +21,41 @@ pub fn store_if(condition: bool, address: u32, word: u32) {
     unsafe { only_if!(condition, "st.shared.b32 [{1}], {2};", in(reg32) address, in(reg32) word) }
 }
 
+/// Loads 2 or 4 words, aligned to their size.
+pub fn load_words<const N: usize>(address: u32) -> [u32; N] {
+    let [mut a, mut b, mut c, mut d] = [0u32; 4];
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe {
+        match N {
+            2 => ordered!("ld.shared.v2.b32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg32) address),
+            4 => ordered!(
+                "ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) address
+            ),
+            _ => const { assert!(matches!(N, 2 | 4)) },
+        }
+    }
+    core::array::from_fn(|i| [a, b, c, d][i])
+}
+
+/// Stores 2 or 4 words, aligned to their size, in the lanes with `condition`.
+pub fn store_words_if<const N: usize>(condition: bool, address: u32, words: [u32; N]) {
+    let [a, b, c, d] = core::array::from_fn(|i| words[i % N]);
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe {
+        match N {
+            2 => {
+                only_if!(condition, "st.shared.v2.b32 [{1}], {{{2}, {3}}};", in(reg32) address, in(reg32) a, in(reg32) b)
+            }
+            4 => only_if!(
+                condition, "st.shared.v4.b32 [{1}], {{{2}, {3}, {4}, {5}}};",
+                in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
+            ),
+            _ => const { assert!(matches!(N, 2 | 4)) },
+        }
+    }
+}
+
 /// Stores four 8 x 8 matrices of a warp's fragment. Lane `l` gives the address of row `l % 8` of matrix `l / 8`.
 #[cfg(not(arch = "sm80"))]
 pub fn store_matrices(address: u32, [a, b, c, d]: [u32; 4]) {

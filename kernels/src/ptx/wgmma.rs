@@ -19,6 +19,12 @@ pub trait Accumulator: Sized {
     /// See the trait.
     unsafe fn add_product<const TA: u32, const TB: u32>(&mut self, a: Descriptor, b: Descriptor);
 
+    /// `A B`, with A in registers.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn register_product<const TB: u32>(a: [u32; 4], b: Descriptor) -> Self;
+
     /// Adds `A B`, or with `keep` false replaces itself by it, with A in registers.
     ///
     /// # Safety
@@ -64,6 +70,19 @@ macro_rules! accumulators {
                         $(inout(reg32) self[$i],)* a = in(reg64) a.bits(), b = in(reg64) b.bits(), ta = const TA, tb = const TB
                     )
                 }
+            }
+
+            unsafe fn register_product<const TB: u32>(a: [u32; 4], b: Descriptor) -> Self {
+                let mut d = [0.0; $n / 2];
+                // SAFETY: the caller's promise.
+                unsafe {
+                    ordered!(
+                        instruction!($n, [$($i)*], "{{{a0}, {a1}, {a2}, {a3}}}, {b}, 0, 1, 1, {tb};"),
+                        $(out(reg32) d[$i],)* a0 = in(reg32) a[0], a1 = in(reg32) a[1], a2 = in(reg32) a[2],
+                        a3 = in(reg32) a[3], b = in(reg64) b.bits(), tb = const TB
+                    )
+                };
+                d
             }
 
             unsafe fn add_register_product<const TB: u32>(&mut self, a: [u32; 4], b: Descriptor, keep: bool) {

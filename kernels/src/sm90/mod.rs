@@ -4,3 +4,5 @@
 mod attention;
 pub mod mma;
 pub mod output;
+#[cfg(family = "wide")]
+mod wide;

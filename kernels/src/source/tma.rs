@@ -62,17 +62,23 @@ pub struct BlockLoader<'a> {
     maps: &'a KeyMaps,
     /// A weight of zero does not hide a NaN in V, so rows of V that nobody sees must arrive as zeros.
     zeroes_unseen: bool,
+    first_slab: u32,
 }
 
 impl<'a> BlockLoader<'a> {
     /// The loader of K, which may be V too.
     pub fn keys(maps: &'a Maps, args: &'a Args, are_values: bool) -> Self {
-        Self { args, maps: &maps.k, zeroes_unseen: are_values }
+        Self { args, maps: &maps.k, zeroes_unseen: are_values, first_slab: 0 }
     }
 
     /// The loader of V.
     pub fn values(maps: &'a Maps, args: &'a Args) -> Self {
-        Self { args, maps: &maps.v, zeroes_unseen: true }
+        Self { args, maps: &maps.v, zeroes_unseen: true, first_slab: 0 }
+    }
+
+    /// The same, for tiles that hold the channels from `first_slab` on.
+    pub fn starting_at(self, first_slab: u32) -> Self {
+        Self { first_slab, ..self }
     }
 
     /// The whole role: fills `ring` with every block of every tile.
@@ -167,7 +173,7 @@ impl<'a> BlockLoader<'a> {
         full: Barrier,
     ) {
         let (schedule, slabs) = (&self.args.schedule, Tile::<KEYS, DIM>::SLABS);
-        let source = |slab: u32| [slab * SLAB_COLUMNS, place.token, head, place.outer];
+        let source = |slab: u32| [(self.first_slab + slab) * SLAB_COLUMNS, place.token, head, place.outer];
         if slabs % 2 == 0 && schedule.order == Order::Paired {
             for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
                 map.load_for_pair(source(slab), tile.slab_row(slab, row), full);

@@ -1,0 +1,145 @@
+//! The ring through which every item passes, and what the scorer leaves there for the halves.
+//!
+//! A stage is nine slabs. The first four are the left half's and the next four the right half's: each half fills its
+//! own, and fills them again as soon as it has used them. The ninth holds channels 512 to 575, if there are any, and then
+//! the block's weights. Only the scorer waits for loads, so a stage that it hands on is known to have arrived.
+
+use fmha_params::wide::{KEYS, NOTE_BYTES, STAGE_BYTES};
+
+use super::{PLAN, STAGES};
+use crate::ptx::barrier::Barrier;
+use crate::ptx::{cta, shared, warp};
+use crate::softmax::Totals;
+use crate::tile::{Shared, Tile};
+
+/// One of the two halves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Side(pub u32);
+
+impl Side {
+    pub const LEFT: Self = Self(0);
+    pub const RIGHT: Self = Self(1);
+
+    pub fn first_slab(self) -> u32 {
+        4 * self.0
+    }
+}
+
+/// The arrivals that end a phase of a source's barriers, for each side.
+#[derive(Clone, Copy)]
+pub struct Arrivals {
+    pub full: [u32; 2],
+    pub empty: [u32; 2],
+}
+
+/// Sets up every stage's barriers.
+pub fn init(arrivals: Arrivals) {
+    for index in 0..STAGES {
+        for side in [Side::LEFT, Side::RIGHT] {
+            let stage = Stage { index, parity: 0 };
+            stage.full(side).init(arrivals.full[side.0 as usize]);
+            stage.empty(side).init(arrivals.empty[side.0 as usize]);
+            stage.handed(side).init(4);
+        }
+    }
+}
+
+/// A stage, in one of the ring's rounds.
+#[derive(Clone, Copy, Default)]
+pub struct Stage {
+    index: u32,
+    parity: u32,
+}
+
+/// Offsets in a stage's notes, which start with its barriers.
+const FACTORS: u32 = 64;
+const TOTALS: u32 = FACTORS + 32 * 8;
+const _: () = assert!(TOTALS + 32 * 16 == NOTE_BYTES);
+
+impl Stage {
+    /// Moves on to the next item's stage, and returns the one that it leaves.
+    pub fn advance(&mut self) -> Self {
+        let (left, wraps) = (*self, self.index + 1 == STAGES);
+        *self = Self { index: if wraps { 0 } else { self.index + 1 }, parity: self.parity ^ u32::from(wraps) };
+        left
+    }
+
+    /// All nine slabs.
+    pub fn tile(self) -> Tile<KEYS, 576> {
+        const { assert!(Tile::<KEYS, 576>::BYTES == STAGE_BYTES) };
+        Tile::nth(shared::base(), self.index)
+    }
+
+    pub fn half(self, side: Side) -> Tile<KEYS, 256> {
+        self.tile().slabs(side.first_slab())
+    }
+
+    pub fn ninth_slab(self) -> Tile<64, 64> {
+        self.tile().slabs(8)
+    }
+
+    /// The barrier on which a side's loads arrive.
+    pub fn full(self, side: Side) -> Barrier {
+        Barrier(self.notes() + 8 * side.0)
+    }
+
+    /// The barrier on which a side's readers meet, for a source whose loads overwrite what others read.
+    pub fn empty(self, side: Side) -> Barrier {
+        Barrier(self.notes() + 16 + 8 * side.0)
+    }
+
+    pub fn wait_until_full(self, side: Side) {
+        self.full(side).wait(self.parity);
+    }
+
+    pub fn wait_until_empty(self, side: Side) {
+        self.empty(side).wait(self.parity);
+    }
+
+    /// Says, for this warp of the scorer, that the item now belongs to the `[left, right]` halves that are true.
+    pub fn hand_to(self, [left, right]: [bool; 2]) {
+        let lane = warp::lane();
+        self.handed(Side(lane % 2)).arrive_if((left & (lane == 0)) | (right & (lane == 1)));
+    }
+
+    pub fn wait_until_handed(self, side: Side) {
+        self.handed(side).wait(self.parity);
+    }
+
+    /// Notes what the output so far must be multiplied by. Thread `t` of each role has the same two rows.
+    pub fn write_factors(self, factors: [f32; 2]) {
+        shared::store_words_if(is_quad_leader(), self.notes() + FACTORS + 8 * quad(), factors.map(f32::to_bits));
+    }
+
+    pub fn factors(self) -> [f32; 2] {
+        shared::load_words(self.notes() + FACTORS + 8 * quad()).map(f32::from_bits)
+    }
+
+    /// Notes the rows' totals, with a tile's last block.
+    pub fn write_totals(self, [first, second]: [Totals; 2]) {
+        let words = [first.max, first.sum, second.max, second.sum].map(f32::to_bits);
+        shared::store_words_if(is_quad_leader(), self.notes() + TOTALS + 16 * quad(), words);
+    }
+
+    pub fn totals(self) -> [Totals; 2] {
+        let words: [f32; 4] = shared::load_words(self.notes() + TOTALS + 16 * quad()).map(f32::from_bits);
+        [0, 2].map(|at| Totals { max: words[at], sum: words[at + 1] })
+    }
+
+    fn handed(self, side: Side) -> Barrier {
+        Barrier(self.notes() + 32 + 8 * side.0)
+    }
+
+    fn notes(self) -> u32 {
+        shared::base() + PLAN.notes + self.index * NOTE_BYTES
+    }
+}
+
+fn quad() -> u32 {
+    cta::thread() % 128 / 4
+}
+
+/// Whether this thread speaks for the four that share its rows.
+pub fn is_quad_leader() -> bool {
+    cta::thread().is_multiple_of(4)
+}
