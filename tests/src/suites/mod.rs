@@ -5,6 +5,7 @@ mod calibration;
 mod founding;
 mod mutations;
 mod random;
+mod wide;
 
 use fmha::Arch;
 
@@ -21,6 +22,7 @@ const SUITES: &[(&str, Register)] = &[
     ("founding", founding::register),
     ("mutations", mutations::register),
     ("random", random::register),
+    ("wide", wide::register),
 ];
 
 pub fn all() -> Vec<Test> {

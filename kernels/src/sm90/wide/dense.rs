@@ -3,8 +3,8 @@
 use fmha_params::Span;
 use fmha_params::args::{Args, Maps, Storage};
 use fmha_params::layout::ROW_BYTES;
-use fmha_params::schedule::{Order, Walk};
 pub use fmha_params::schedule::Work;
+use fmha_params::schedule::{Order, Walk};
 use fmha_params::scoring::Units;
 
 use super::scorer::Scores;

@@ -116,7 +116,9 @@ impl Query {
         }
         for step in REGISTER_STEPS..STEPS {
             // SAFETY: likewise.
-            unsafe { scores.add_product::<0, 0>(Self::rest().column_step(step - REGISTER_STEPS), keys.column_step(step)) };
+            unsafe {
+                scores.add_product::<0, 0>(Self::rest().column_step(step - REGISTER_STEPS), keys.column_step(step))
+            };
         }
         wgmma::commit();
         scores

@@ -1,0 +1,30 @@
+//! Heads of 512 and 576 channels, whose kernels share no main loop with the others: each feature again, in few cases.
+
+use fmha::{DType, Mask, Problem, SinkBias};
+
+use crate::harness::{Case, Strides, Suite};
+
+pub fn register(suite: &mut Suite) {
+    for (dim, k_as_v) in [(512, false), (512, true), (576, false), (576, true)] {
+        let name = format!("d{dim}{}", if k_as_v { "_k_as_v" } else { "" });
+        for (feature, case) in dense(dim) {
+            suite.case(&format!("{name}_{feature}"), case.with(|problem| problem.k_as_v(k_as_v)));
+        }
+    }
+}
+
+fn dense(dim: usize) -> [(&'static str, Case); 7] {
+    let mixed = [(9, 200), (0, 9), (1, 130), (3, 0)];
+    let decode = Case::paged(&[(1, 900), (1, 3), (1, 300)], 16, dim, 64).kv_heads(1);
+    let segmented = Mask::Segmented { n_comp: 100, swa_len: Some(90), causal: true };
+    let scored = |problem: Problem| problem.sink_bias(SinkBias::PerHead).softcap(30.0).scale(0.3);
+    [
+        ("even_tiles", Case::dense(&[(128, 130); 2], 3, dim)),
+        ("tiles_of_one_block", Case::dense(&[(1, 20); 21], 1, dim).dtype(DType::F16)),
+        ("uneven_tiles", Case::dense(&[(200, 200)], 3, dim).kv_heads(1).mask(Mask::Causal)),
+        ("ragged", Case::ragged(&mixed, 2, dim).mask(Mask::Window(70)).strides(Strides::ALL[1])),
+        ("small_pages", Case::paged(&mixed, 7, dim, 3).kv_heads(1).with(|problem| problem.unnormalised(true))),
+        ("split", decode.with(|problem| problem.sink(true))),
+        ("segmented", Case::dense(&[(20, 260)], 2, dim).kv_heads(1).mask(segmented).with(scored)),
+    ]
+}
