@@ -2,7 +2,7 @@
 //!
 //! A test is named `target::suite::case`. The targets are the simulators `sim80`, `sim90` and `sim100`, the GPU
 //! through cudarc (`cuda`) and through cust (`cust`, with that feature), and the GPU running the sm_80 kernels
-//! (`cuda_sm80`). [`harness::Settings`] lists the environment variables.
+//! (`cuda_sm80`). Commas join filters. `harness/settings.rs` lists the environment variables.
 
 mod harness;
 mod suites;
@@ -12,8 +12,10 @@ use std::process::ExitCode;
 use harness::TargetKind;
 
 fn main() -> ExitCode {
-    let arguments = libtest_mimic::Arguments::from_args();
+    let mut arguments = libtest_mimic::Arguments::from_args();
+    let filter = arguments.filter.take_if(|filter| filter.contains(',')).unwrap_or_default();
     let tests = suites::all();
     let trials = TargetKind::ALL.iter().flat_map(|&kind| tests.iter().filter_map(move |test| test.trial(kind)));
+    let trials = trials.filter(|trial| filter.split(',').any(|part| trial.name().contains(part)));
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }

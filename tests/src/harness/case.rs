@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use fmha::reference::{self, Expected};
 use fmha::{DType, Format, Keys, Mask, Pool, Problem, Queries, Selection};
 
 use super::{Data, Image, Outcome, Strides, fill};
@@ -127,6 +128,11 @@ impl Case {
         let mut image = Image::new(&layouts, self.strides, self.problem.transposed_v);
         fill::inputs(self, &mut image);
         Ok(image)
+    }
+
+    /// What the reference makes of an image of this case.
+    pub fn expected(&self, image: &Image) -> Outcome<Expected> {
+        Ok(reference::attention(&self.problem, image.inputs()).map_err(|error| format!("{error}\n{self:?}"))?)
     }
 }
 

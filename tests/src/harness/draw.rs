@@ -65,23 +65,24 @@ pub fn for_random<C: Debug>(
     let (count, start, done) = (SETTINGS.cases.unwrap_or(count), Instant::now(), AtomicUsize::new(0));
     in_parallel(count, |n| {
         if n == 0 || SETTINGS.time_limit.is_none_or(|limit| start.elapsed() < limit) {
-            one_case(target, SETTINGS.seed.wrapping_add(n as u64), &draw, &check)?;
-            done.fetch_add(1, Ordering::Relaxed);
+            let ran = one_case(target, SETTINGS.seed.wrapping_add(n as u64), &draw, &check)?;
+            done.fetch_add(ran.into(), Ordering::Relaxed);
         }
         Ok(())
     })?;
-    if target.kind.is_gpu() || SETTINGS.cases.is_some() {
+    if target.kind.is_gpu() || SETTINGS.cases.is_some() || SETTINGS.skip_unsupported {
         println!("{}: {} of {count} cases in {:.1?}", target.test, done.into_inner(), start.elapsed());
     }
     Ok(())
 }
 
+/// Gives false if the case was passed over.
 fn one_case<C: Debug>(
     target: &Target,
     seed: u64,
     draw: impl Fn(&mut Draw) -> C,
     check: impl Fn(&Target, &C) -> Outcome,
-) -> Outcome {
+) -> Outcome<bool> {
     let mut runner = TestRunner::new(Config {
         rng_seed: RngSeed::Fixed(seed),
         max_shrink_time: SETTINGS.shrink_time.as_millis() as u32,
@@ -99,10 +100,13 @@ fn one_case<C: Debug>(
         let mut verdicts = verdicts.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         let verdict = verdicts.entry((sm_count, format!("{case:?}")));
         let verdict = verdict.or_insert_with(|| target.varied(seed, sm_count).and_then(|target| check(&target, &case)));
-        verdict.clone().map_err(|failed| TestCaseError::fail(failed.message().unwrap_or_default().to_owned()))
+        verdict.clone().map_err(|failed| match failed.message().unwrap_or_default().to_owned() {
+            why if SETTINGS.skip_unsupported && why.starts_with("not supported on") => TestCaseError::reject(why),
+            why => TestCaseError::fail(why),
+        })
     };
     match runner.run_one(choices, test) {
-        Ok(_) => Ok(()),
+        Ok(ran) => Ok(ran),
         Err(TestError::Fail(reason, _) | TestError::Abort(reason)) => {
             Err(format!("{reason}\nthis case alone: FMHA_SEED={seed} FMHA_CASES=1").into())
         }

@@ -166,6 +166,20 @@ impl Image {
         })
     }
 
+    pub fn blocks(&self) -> &[Vec<u8>] {
+        &self.blocks
+    }
+
+    /// The same tensors in other blocks.
+    pub fn with_blocks(&self, blocks: Vec<Vec<u8>>) -> Self {
+        Self { tensors: self.tensors.clone(), blocks }
+    }
+
+    /// All tensors, in copies of the blocks that another crate has made.
+    pub fn tensors_in<'a, M: Memory>(&self, buffers: &'a mut [M]) -> Tensors<'a> {
+        bind(&self.tensors, buffers.iter_mut().map(|buffer| (buffer, 0)))
+    }
+
     /// All tensors, for a reference that writes.
     pub fn tensors(&mut self) -> Tensors<'_> {
         bind(&self.tensors, self.blocks.iter_mut().map(|block| (block, 0)))

@@ -1,6 +1,6 @@
 //! An image in device memory, between guard bands.
 
-use fmha::{Buffer, Device, Operand, Plan, Tensors};
+use fmha::{Buffer, Device, Operand, Plan, RawTensors, Tensors};
 
 use super::image::{self, POISON};
 use super::{Image, Outcome, SETTINGS, ensure};
@@ -37,6 +37,16 @@ impl Loaded {
         tensors.workspace(&mut self.workspace.buffer).offset(Operand::Workspace, GUARD_BYTES)
     }
 
+    /// The same by address, for an image of packed tensors.
+    pub fn raw_tensors(&self) -> RawTensors {
+        let mut raw = RawTensors::new();
+        let blocks = self.image.tensors.iter().map(|tensor| (tensor.layout.operand(), &self.blocks[tensor.block]));
+        for (operand, block) in blocks.chain([(Operand::Workspace, &self.workspace)]) {
+            raw.address(operand, block.buffer.address() + block.guard as u64);
+        }
+        raw
+    }
+
     /// Replaces everything but the workspace with an image of the same layouts, at the same addresses.
     pub fn rewrite(&mut self, image: &Image) -> Outcome {
         self.image = image.clone();
@@ -53,8 +63,7 @@ impl Loaded {
     /// Reads the image back, and checks that nothing has changed but the elements of tensors that are written.
     pub fn download(&self) -> Outcome<Image> {
         self.workspace.check_guards(Operand::Workspace)?;
-        let blocks = self.blocks.iter().map(Guarded::read).collect::<Outcome<_>>()?;
-        let result = Image { tensors: self.image.tensors.clone(), blocks };
+        let result = self.image.with_blocks(self.blocks.iter().map(Guarded::read).collect::<Outcome<_>>()?);
         let mut allowed = self.image.clone();
         for tensor in &result.tensors {
             let (operand, block) = (tensor.layout.operand(), tensor.block);

@@ -20,6 +20,8 @@ pub struct Settings {
     pub hang_time: Option<Duration>,
     /// `FMHA_SANITIZER=1`: a checker watches the GPU, so sizes are small and no guard band hides a stray read from it.
     pub sanitizer: bool,
+    /// `FMHA_SKIP_UNSUPPORTED=1`: random cases that have no kernel are passed over, for work on a new architecture.
+    pub skip_unsupported: bool,
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
@@ -30,6 +32,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     shrink_time: Duration::from_secs(variable("FMHA_SHRINK_SECONDS").unwrap_or(10)),
     hang_time: variable("FMHA_HANG_SECONDS").map(Duration::from_secs),
     sanitizer: variable("FMHA_SANITIZER").is_some_and(|on: u8| on != 0),
+    skip_unsupported: variable("FMHA_SKIP_UNSUPPORTED").is_some_and(|on: u8| on != 0),
 });
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {

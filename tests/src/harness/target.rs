@@ -4,8 +4,8 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use fmha::reference::{self, Expected};
-use fmha::{Arch, Device, Error, Plan, Problem, Simulator};
+use fmha::reference::Expected;
+use fmha::{Arch, Device, Error, Plan, Simulator, Stream};
 
 use super::{Case, Image, Loaded, Outcome, SETTINGS, compare, noting, watchdog};
 
@@ -93,13 +93,19 @@ impl Target {
         Ok(Self { device: Simulator::new(arch).seed(seed).sm_count(sm_count).open()?, ..self.clone() })
     }
 
+    /// The same device through a handle that has never been used.
+    pub fn fresh(&self) -> Outcome<Self> {
+        let name = if self.kind.is_gpu() { self.device.driver_name() } else { self.device.name() };
+        Ok(Self { device: Device::open(name)?, ..self.clone() })
+    }
+
     /// Chooses between a size for a GPU at full speed, and one for a simulator or a sanitizer.
     pub fn sized<T>(&self, fast: T, slow: T) -> T {
         if self.kind.is_gpu() && !SETTINGS.sanitizer { fast } else { slow }
     }
 
-    pub fn plan(&self, problem: &Problem) -> fmha::Result<Plan> {
-        problem.arch(self.arch).plan(&self.device)
+    pub fn plan(&self, case: &Case) -> Outcome<Plan> {
+        Ok(case.problem.arch(self.arch).plan(&self.device).map_err(|error| format!("{error}\n{case:?}"))?)
     }
 
     /// Runs a case, and compares every row with the reference. Gives the memory as the run left it.
@@ -109,9 +115,7 @@ impl Target {
 
     /// The same for inputs that a test has changed.
     pub fn check_image(&self, case: &Case, image: &Image) -> Outcome<Image> {
-        let expected = reference::attention(&case.problem, image.inputs())?;
-        let plan = noting(self.plan(&case.problem).map_err(Into::into), || format!("{case:?}"))?;
-        self.check_plan(case, &plan, image, &expected)
+        self.check_plan(case, &self.plan(case)?, image, &case.expected(image)?)
     }
 
     /// Runs any operation, and compares its results with `expected`. `what` describes it in a failure.
@@ -131,18 +135,21 @@ impl Target {
     pub fn run(&self, what: &(dyn Debug + Sync), plan: &Plan, image: &Image) -> Outcome<Image> {
         let run = || {
             let (mut loaded, stream) = (Loaded::new(plan, image)?, self.device.stream()?);
-            self.watch(&(what, plan), || {
-                plan.run(&stream, loaded.tensors())?;
-                Ok(stream.synchronize()?)
-            })?;
+            self.finish(what, &stream, || plan.run(&stream, loaded.tensors()))?;
             loaded.download()
         };
         noting(run(), || format!("{what:?}\n{plan:?}"))
     }
 
-    /// Calls `work`, and ends the program with a description of it if it hangs.
-    pub fn watch<T>(&self, what: &(dyn Debug + Sync), work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    /// Enqueues work on `stream` and waits for it. If it hangs, the program ends with a description of it.
+    pub fn finish(
+        &self,
+        what: &(dyn Debug + Sync),
+        stream: &Stream,
+        enqueue: impl FnOnce() -> fmha::Result<()>,
+    ) -> Outcome {
         let limit = SETTINGS.hang_time.unwrap_or(Duration::from_secs(self.sized(30, 600)));
-        watchdog::watch(limit, || format!("{}\n{what:?}", self.test), work)
+        let describe = || format!("{}\n{what:?}", self.test);
+        Ok(watchdog::watch(limit, describe, || enqueue().and_then(|()| stream.synchronize()))?)
     }
 }

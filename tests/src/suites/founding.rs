@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
     for keys in [256, 512] {
         suite.test(&format!("segment_merge_{keys}_keys"), move |target| {
             let case = Case::single(128, keys, 64);
-            let expected = reference::attention(&case.problem, case.image()?.inputs())?;
+            let expected = case.expected(&case.image()?)?;
             check(target, &case)?;
             cosine(&merge_segments(target, &case, &vec![128; keys / 128])?, &expected)
         });
@@ -47,7 +47,7 @@ fn check(target: &Target, case: &Case) -> Outcome {
 
 fn check_image(target: &Target, case: &Case, image: &Image) -> Outcome<Image> {
     let result = target.check_image(case, image)?;
-    cosine(&result, &reference::attention(&case.problem, image.inputs())?)?;
+    cosine(&result, &case.expected(image)?)?;
     Ok(result)
 }
 
@@ -64,12 +64,7 @@ pub fn merge_segments(target: &Target, case: &Case, segments: &[usize]) -> Outco
         parts.set(PartialOut, &[part], &result.values(Out));
         parts.set(PartialLse, &[part], &result.values(Lse));
     }
-    target.check_plan(
-        &merge,
-        &merge.plan(&target.device)?,
-        &parts,
-        &reference::attention(&case.problem, whole.inputs())?,
-    )
+    target.check_plan(&merge, &merge.plan(&target.device)?, &parts, &case.expected(&whole)?)
 }
 
 fn head_groups(target: &Target, heads: usize, kv_heads: usize) -> Outcome {
@@ -81,7 +76,7 @@ fn head_groups(target: &Target, heads: usize, kv_heads: usize) -> Outcome {
         for (operand, head) in [(Q, head), (K, head * kv_heads / heads), (V, head * kv_heads / heads)] {
             image.copy_rows(operand, &whole, |index| index[2] = head);
         }
-        let mut alone = reference::attention(&single.problem, image.inputs())?;
+        let mut alone = single.expected(&image)?;
         alone.out = target.check_image(&single, &image)?.values(Out).into_iter().map(f64::from).collect();
         let rows: Vec<_> = packed.chunks(64).skip(head).step_by(heads).flatten().copied().collect();
         let comparison = alone.compare(Out, &rows)?;

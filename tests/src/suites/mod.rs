@@ -1,10 +1,22 @@
 //! The tests.
 
+mod addresses;
+mod append;
 mod basic;
 mod calibration;
+mod exact;
+mod faults;
+mod foreign;
 mod founding;
+mod gathered;
+mod graphs;
+mod harness;
+mod hostile;
+mod kernels;
+mod merge;
 mod mutations;
 mod random;
+mod stress;
 mod wide;
 
 use fmha::Arch;
@@ -18,11 +30,23 @@ type Register = fn(&mut Suite);
 
 const SUITES: &[(&str, Register)] = &[
     ("basic", basic::register),
-    ("calibration", calibration::register),
     ("founding", founding::register),
-    ("mutations", mutations::register),
+    ("faults", faults::register),
+    ("faults", addresses::register),
+    ("faults", graphs::register),
+    ("faults", foreign::register),
+    ("exact", exact::register),
+    ("gathered", gathered::register),
+    ("merge", merge::register),
+    ("append", append::register),
+    ("kernels", kernels::register),
     ("random", random::register),
     ("wide", wide::register),
+    ("hostile", hostile::register),
+    ("stress", stress::register),
+    ("harness", harness::register),
+    ("calibration", calibration::register),
+    ("mutations", mutations::register),
 ];
 
 pub fn all() -> Vec<Test> {

@@ -28,7 +28,7 @@ pub fn register(suite: &mut Suite) {
 
 /// The multiplications that one case may cost the reference. Most are small, and a few fill a GPU several times over.
 fn budget(draw: &mut Draw, target: &Target) -> usize {
-    target.sized(draw.pick(&[16, 16, 16, 32, 32, 64, 64, 400]), 24) << 20
+    target.sized(draw.pick(&[16, 16, 16, 32, 32, 64, 64, 400]), 64) << 20
 }
 
 /// Dense, ragged or paged keys.
@@ -95,7 +95,7 @@ pub fn gathered(draw: &mut Draw, target: &Target) -> Case {
     options(draw, case)
 }
 
-/// The sequences of a prefill, a decode or a mixed batch, with at most `pairs` of a query row and a key.
+/// The sequences of a prefill, a decode or a mixed batch, with about `pairs` of a query row and a key.
 fn lengths(draw: &mut Draw, target: &Target, pairs: usize, group: usize, kv_heads: usize) -> Vec<Lengths> {
     let (any_queries, any_batch) = (draw.length(1..=700), draw.magnitude(target.sized(600, 12)));
     let mut sizes = [
@@ -107,14 +107,12 @@ fn lengths(draw: &mut Draw, target: &Target, pairs: usize, group: usize, kv_head
     let [least_rows, least_keys] = target.sized([8, 8], [32, 64]);
     let cost =
         |[batch, queries, keys]: [usize; 3]| batch * kv_heads * (queries * group + least_rows) * (keys + least_keys);
-    let mut turn = draw.number(0..=2);
-    let kept = turn;
-    while cost(sizes) > pairs && sizes != [1; 3] {
-        turn = (turn + 1) % 3;
-        // One size stays as it is for as long as the others can give way.
-        let others_are_least = (0..3).all(|size| size == kept || sizes[size] <= [1, 1, 150][size]);
-        if others_are_least && (turn == kept || sizes[kept] == 1) || (turn != kept && sizes[turn] > [1, 1, 150][turn]) {
-            sizes[turn] = (sizes[turn] * 2 / 3).max(1);
+    // The sizes give way one after another, the keys at first only down to a few blocks.
+    let order = draw.pick(&[[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]]);
+    let floors = [1, 1, draw.pick(&[200, 200, 40])];
+    for size in order {
+        while cost(sizes) > pairs && sizes[size] > floors[size] {
+            sizes[size] = sizes[size] * 4 / 5;
         }
     }
     let [batch, queries, keys] = sizes;

@@ -1,0 +1,112 @@
+//! Scores at the edge of f32, and results that must agree to the bit.
+
+use fmha::Operand::{self, ExtraIndices, ExtraK, Indices, K, Lse, Out, Q, V};
+use fmha::{DType, Format, Mask};
+
+use super::GATHERING;
+use crate::harness::{Case, Data, Image, Outcome, Suite, Target, ensure, noting, same_bits};
+
+pub fn register(suite: &mut Suite) {
+    for (name, case) in kinds() {
+        let gathers = name.starts_with("gathered");
+        let huge = [1.0, -1.0].map(|sign| {
+            let scale = 96.0 / case.problem.head_dim as f32;
+            case.clone().data(Data::Huge(sign)).with(|problem| problem.scale(scale))
+        });
+        let rising =
+            [case.clone(), case.clone().dtype(DType::F16), case.clone().with(|problem| problem.unnormalised(true))];
+        let archs = if gathers { GATHERING } else { fmha::Arch::ALL };
+        suite.cases(&format!("scores_of_1e11_{name}"), huge).needs(archs);
+        suite.cases(&format!("rising_scores_{name}"), rising.map(|case| case.data(Data::Rising))).needs(archs);
+        suite.test(&format!("same_bits_twice_{name}"), move |target| same_bits_twice(target, &case)).needs(archs);
+    }
+    let huge = Case::dense(&[(3, 300)], 8, 128).data(Data::Huge(1.0)).with(|problem| problem.scale(0.75));
+    let options = [
+        huge.problem.sink(true),
+        huge.problem.softcap(30.0),
+        huge.problem.unnormalised(true),
+        huge.problem.scale(-0.75),
+    ];
+    suite.cases("scores_of_1e11_with_options", options.map(|problem| Case { problem, ..huge.clone() }));
+
+    for (dim, queries) in [(512, 1), (128, 1), (128, 3), (64, 70)] {
+        let name = format!("batch_invariance_d{dim}_{queries}_queries");
+        suite.test(&name, move |target| batch_invariance(target, dim, queries));
+    }
+    for heads in [8, 64] {
+        let name = format!("batch_invariance_gathered_{heads}_heads");
+        suite.test(&name, move |target| gathered_invariance(target, heads)).needs(GATHERING);
+    }
+}
+
+/// A case for each main loop, and for each way in which pieces are joined.
+fn kinds() -> [(&'static str, Case); 7] {
+    let listed = |heads| Case::gathered(&[(3, 0)], heads, 512, Case::listed(Format::Plain, 64, 400, false), None);
+    [
+        ("prefill", Case::single(140, 600, 128).mask(Mask::Causal)),
+        ("prefill_d256", Case::single(70, 400, 256)),
+        ("decode", Case::paged(&[(1, 1900), (1, 300)], 4, 64, 16).kv_heads(1)),
+        ("splits", Case::single(5, 700, 128).with(|problem| problem.splits(3))),
+        ("d512", Case::dense(&[(2, 500)], 20, 512).kv_heads(1).with(|problem| problem.k_as_v(true))),
+        ("gathered_8_heads", listed(8)),
+        ("gathered_64_heads", listed(64)),
+    ]
+}
+
+/// A simulator runs its warps in another order each time.
+fn same_bits_twice(target: &Target, case: &Case) -> Outcome {
+    let (image, first) = (case.image()?, target.check(case)?);
+    for seed in 1..=target.sized(20, 1) {
+        let again = target.varied(seed, target.device.sm_count())?;
+        noting(same_bits(&first, &again.run(case, &again.plan(case)?, &image)?), || format!("{case:?}"))?;
+    }
+    Ok(())
+}
+
+/// One sequence of 640 keys, alone and at several places in a batch of 32 with other lengths.
+fn batch_invariance(target: &Target, dim: usize, queries: usize) -> Outcome {
+    let invariant = |lengths: &[_]| {
+        let case = Case::dense(lengths, 2, dim).kv_heads(1).mask(Mask::Causal);
+        case.with(|problem| problem.batch_invariant(true))
+    };
+    let alone = invariant(&[(queries, 640)]);
+    let (own, places) = (alone.image()?, [0, 13, 31]);
+    let mate = |n: usize| if n == 5 { 2100 } else { n * 37 % target.sized(1200, 90) };
+    let batch =
+        invariant(&(0..32).map(|n| (queries, if places.contains(&n) { 640 } else { mate(n) })).collect::<Vec<_>>());
+    let mut image = batch.image()?;
+    for place in places {
+        [Q, K, V].into_iter().for_each(|operand| transplant(&mut image, place, &own, operand));
+    }
+    same_rows(&target.check_image(&alone, &own)?, &target.check_image(&batch, &image)?, &places)
+}
+
+fn gathered_invariance(target: &Target, heads: usize) -> Outcome {
+    let pool = |topk| Case::listed(Format::Fp8V4, 64, topk, false);
+    let invariant = |batch| {
+        Case::gathered(&vec![(1, 0); batch], heads, 512, pool(128), Some(pool(512)))
+            .with(|problem| problem.batch_invariant(true))
+    };
+    let (alone, batch) = (invariant(1), invariant(target.sized(150, 6)));
+    let (mut own, mut image, places) = (alone.image()?, batch.image()?, [0, 3, 5]);
+    [Q, K, ExtraK, Indices, ExtraIndices].into_iter().for_each(|operand| own.copy_rows(operand, &image, |_| {}));
+    for place in places {
+        [Q, Indices, ExtraIndices].into_iter().for_each(|operand| transplant(&mut image, place, &own, operand));
+    }
+    same_rows(&target.check_image(&alone, &own)?, &target.check_image(&batch, &image)?, &places)
+}
+
+/// Copies the one sequence of `own` to `place` in a batch.
+fn transplant(batch: &mut Image, place: usize, own: &Image, operand: Operand) {
+    let bits = own.bits(operand);
+    batch.bytes_mut(operand, &[place])[..bits.len()].copy_from_slice(&bits);
+}
+
+fn same_rows(alone: &Image, batch: &Image, places: &[usize]) -> Outcome {
+    for operand in [Out, Lse] {
+        let (own, all) = (alone.bits(operand), batch.bits(operand));
+        let differs = places.iter().find(|&&place| all[place * own.len()..][..own.len()] != own);
+        ensure!(differs.is_none(), "`{operand}` has other bits at place {differs:?} of a batch than alone");
+    }
+    Ok(())
+}

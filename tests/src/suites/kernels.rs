@@ -1,0 +1,103 @@
+//! Every kernel that ships is run, and is right.
+
+use std::collections::BTreeSet;
+
+use fmha::{DType, Format, Mask, Merge, Plan, Problem, TwoProducts};
+
+use super::append::{self, AppendCase};
+use super::founding::{blackwell_diagnostics, two_products};
+use super::merge::{self, MergeCase};
+use crate::harness::{Case, Outcome, Suite, Target, ensure, in_parallel};
+
+const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
+
+type Check<'a> = Box<dyn Fn() -> Outcome + Sync + 'a>;
+
+pub fn register(suite: &mut Suite) {
+    suite.test("each_is_run", each_is_run);
+}
+
+/// Plans a wide grid of operations, and checks each that is the first to choose some kernel.
+fn each_is_run(target: &Target) -> Outcome {
+    let (device, arch) = (&target.device, target.arch);
+    let mut unreached: BTreeSet<_> = arch.kernel_names()?.into_iter().collect();
+    ensure!(!unreached.is_empty(), "there are no kernels for {arch}");
+    let mut is_new = |plan: fmha::Result<Plan>| {
+        plan.is_ok_and(|plan| plan.kernel_names().filter(|&name| unreached.remove(name)).count() > 0)
+    };
+    let mut checks: Vec<Check> = Vec::new();
+    for case in attention().chain(gathered()).flat_map(|case| DTYPES.map(|dtype| case.clone().dtype(dtype))) {
+        if is_new(case.problem.arch(arch).plan(device)) {
+            checks.push(Box::new(move || target.varied(0, device.sm_count())?.check(&case).map(drop)));
+        }
+    }
+    for dtype in DTYPES {
+        for case in [64, 512].map(|v_dim| MergeCase::new(Merge::new(dtype, 3, 5, 2, v_dim))) {
+            if is_new(case.merge.arch(arch).plan(device)) {
+                checks.push(Box::new(move || merge::check(target, &case)));
+            }
+        }
+        for case in [Format::Plain, Format::Fp8, Format::Fp8V4, Format::Fp8V32].map(|it| AppendCase::new(dtype, it)) {
+            if is_new(case.append.arch(arch).plan(device)) {
+                checks.push(Box::new(move || append::check(target, &case)));
+            }
+        }
+    }
+    for diagnostic in blackwell_diagnostics().into_iter().map(|named| named.1).chain([TwoProducts::new()]) {
+        if is_new(diagnostic.arch(arch).plan(device)) {
+            checks.push(Box::new(move || two_products(target, diagnostic)));
+        }
+    }
+    in_parallel(checks.len(), |n| checks[n]())?;
+    ensure!(unreached.is_empty(), "no operation of the grid chooses these kernels: {unreached:#?}");
+    Ok(())
+}
+
+/// From the cheapest shapes to the dearest.
+fn attention() -> impl Iterator<Item = Case> {
+    // Sequences, queries in each, keys in each, and heads.
+    const SHAPES: [[usize; 4]; 10] = [
+        [1, 1, 300, 4],
+        [1, 3, 300, 5],
+        [1, 6, 300, 5],
+        [1, 12, 300, 5],
+        [1, 25, 300, 5],
+        [1, 250, 300, 1],
+        [1, 1, 3000, 1],
+        [2, 512, 512, 1],
+        [2, 1536, 1536, 1],
+        [1, 2048, 2048, 24],
+    ];
+    const DIMS: [[usize; 2]; 9] =
+        [[32, 32], [64, 64], [96, 96], [128, 128], [192, 128], [192, 192], [256, 256], [512, 512], [576, 512]];
+    const OPTIONS: [fn(Problem) -> Problem; 8] = [
+        |problem| problem,
+        |problem| problem.mask(Mask::Causal),
+        |problem| problem.k_as_v(true),
+        |problem| problem.format(Format::Fp8),
+        |problem| problem.transposed_v(true),
+        |problem| problem.softcap(20.0),
+        |problem| problem.splits(2),
+        |problem| problem.batch_invariant(true),
+    ];
+    let sizes = SHAPES.into_iter().flat_map(|shape| DIMS.map(|dims| (shape, dims)));
+    let cases = sizes.flat_map(|([batch, queries, keys, heads], [dim, v_dim])| {
+        let lengths = vec![(queries, keys); batch];
+        [Case::dense(&lengths, heads, dim), Case::paged(&lengths, heads, dim, 3), Case::paged(&lengths, heads, dim, 64)]
+            .map(|case| case.kv_heads(1).with(|problem| problem.v_dim(v_dim)))
+    });
+    cases.flat_map(|case| OPTIONS.map(|option| case.clone().with(option)))
+}
+
+fn gathered() -> impl Iterator<Item = Case> {
+    let rows =
+        [(128, Format::Plain), (512, Format::Plain), (512, Format::Fp8V4), (576, Format::Plain), (576, Format::Fp8V32)];
+    let shapes = [1, 20, 300].into_iter().flat_map(|queries| [8, 16, 32, 64, 128].map(|heads| (queries, heads)));
+    let cases =
+        shapes.flat_map(move |shape| rows.map(|row| (shape, row))).flat_map(|((queries, heads), (dim, format))| {
+            let lengths = [(queries, 300)];
+            let pools = [Case::listed(format, 64, 200, false), Case::window(&lengths, format, 64, 128)];
+            pools.map(|pool| Case::gathered(&lengths, heads, dim, pool, None))
+        });
+    cases.flat_map(|case| [None, Some(2)].map(|splits| case.clone().with(|problem| problem.splits(splits))))
+}

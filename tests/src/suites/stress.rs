@@ -1,0 +1,149 @@
+//! Long and large runs, and two measurements. `cargo xtask stress` runs them with far higher counts.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::thread;
+use std::time::Instant;
+
+use cudarc::driver::CudaContext;
+use fmha::{Format, Mask};
+
+use super::GATHERING;
+use crate::harness::{Case, Loaded, Outcome, SETTINGS, Suite, Target, compare, ensure, repeat};
+
+const THREADS: usize = 8;
+
+pub fn register(suite: &mut Suite) {
+    suite.test("threads_and_streams", threads_and_streams).alone();
+    let long = || Case::paged(&[(2, (1 << 20) + 3)], 4, 64, 256).kv_heads(1).mask(Mask::Causal);
+    suite.case("a_million_keys", long()).gpu_only();
+    suite.case("a_million_keys_unsplit", long().with(|problem| problem.k_as_v(true).splits(1))).gpu_only();
+    let lengths = [(2, 1 << 20)];
+    let pools =
+        (Case::window(&lengths, Format::Fp8V4, 1 << 12, 128), Case::compressed(&lengths, Format::Fp8V4, 2, 128));
+    let layer = Case::gathered(&lengths, 16, 512, pools.0, Some(pools.1));
+    suite.case("a_million_tokens_of_hca", layer).gpu_only().needs(GATHERING);
+    suite.test("run_does_not_allocate", host_cost).gpu_only().alone();
+    suite.test("first_call", first_call).gpu_only().alone();
+}
+
+/// Small calls of each kind, so that launches are many and overlap.
+fn calls(target: &Target) -> Vec<(&'static str, Case)> {
+    let listed = |heads| Case::gathered(&[(1, 0); 2], heads, 512, Case::listed(Format::Fp8V4, 64, 320, true), None);
+    let mut calls = vec![
+        ("dense prefill", Case::single(130, 260, 64)),
+        ("ragged causal prefill", Case::ragged(&[(140, 140), (3, 300)], 1, 64).mask(Mask::Causal)),
+        ("paged decode", Case::paged(&[(1, 1500), (1, 20)], 4, 128, 16).kv_heads(1)),
+        ("D 512 decode", Case::paged(&[(1, 300)], 8, 512, 64).kv_heads(1).with(|problem| problem.k_as_v(true))),
+    ];
+    if GATHERING.contains(&target.arch) {
+        calls.extend([("gathered decode, 8 heads", listed(8)), ("gathered decode, 64 heads", listed(64))]);
+    }
+    calls
+}
+
+/// Eight threads share the plans, each with a stream of its own.
+fn threads_and_streams(target: &Target) -> Outcome {
+    let prepare = |(_, case): (_, Case)| {
+        let image = case.image()?;
+        Ok((target.plan(&case)?, target.check_image(&case, &image)?, image, case))
+    };
+    let calls = calls(target).into_iter().map(prepare).collect::<Outcome<Vec<_>>>()?;
+    let launch = |launches: usize| {
+        let work = |thread: usize| {
+            let (plan, right, image, case) = &calls[thread % calls.len()];
+            repeat(target, case, plan, [image, right], launches.div_ceil(THREADS))
+        };
+        thread::scope(|scope| {
+            let threads: Vec<_> = (0..THREADS).map(|thread| scope.spawn(move || work(thread))).collect();
+            threads.into_iter().map(|thread| thread.join().map_err(|_| "a thread panicked")?).sum::<Outcome<usize>>()
+        })
+    };
+    let launches = SETTINGS.launches.unwrap_or(target.sized(40_000, THREADS));
+    if !target.kind.is_gpu() {
+        return launch(launches).map(drop);
+    }
+    // The driver grows its queues once.
+    launch(launches.min(20_000))?;
+    let (before, start) = (memory_in_use()?, Instant::now());
+    let done = launch(launches)?;
+    let (time, after) = (start.elapsed(), memory_in_use()?);
+    let [device, host] = [0, 1].map(|side| after[side].saturating_sub(before[side]) >> 20);
+    println!(
+        "{}: {done} launches in {time:.1?}; memory grew by {device} MB on the GPU, {host} MB on the host",
+        target.test
+    );
+    // The host's allocator keeps some of the buffers that the results were read into.
+    ensure!(device == 0 && host <= 32, "memory grew");
+    Ok(())
+}
+
+/// The bytes in use on the GPU, and those of this process that are resident, where the system says.
+fn memory_in_use() -> Outcome<[usize; 2]> {
+    let (free, total) = CudaContext::new(0)?.mem_get_info()?;
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let resident =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse().ok());
+    Ok([total - free, resident.unwrap_or(0_usize) << 10])
+}
+
+/// Also prints the time that `plan.run` takes on the host.
+fn host_cost(target: &Target) -> Outcome {
+    // Too few to fill the driver's queue, which would make a launch wait.
+    const RUNS: usize = 200;
+    let stream = target.device.stream()?;
+    for (name, case) in calls(target) {
+        let (plan, mut times) = (target.plan(&case)?, Vec::with_capacity(RUNS));
+        let (mut loaded, mut allocations) = (Loaded::new(&plan, &case.image()?)?, 0);
+        let run = |_| {
+            let tensors = loaded.tensors();
+            let (before, start) = (ALLOCATIONS.get(), Instant::now());
+            plan.run(&stream, tensors)?;
+            times.push(start.elapsed());
+            allocations += ALLOCATIONS.get() - before;
+            Ok(())
+        };
+        target.finish(&case, &stream, || (0..RUNS).try_for_each(run))?;
+        ensure!(allocations == 0, "{RUNS} runs of {name} allocated {allocations} times");
+        times.sort();
+        println!("{}: {name} takes {:.1?} of host time (median)", target.test, times[RUNS / 2]);
+    }
+    Ok(())
+}
+
+/// Prints the time to plan, load the kernels, run and wait, once a context exists.
+fn first_call(target: &Target) -> Outcome {
+    for (name, case) in calls(target) {
+        let (image, target) = (case.image()?, target.fresh()?);
+        let (stream, start) = (target.device.stream()?, Instant::now());
+        let (plan, planning) = (target.plan(&case)?, start.elapsed());
+        let (mut loaded, start) = (Loaded::new(&plan, &image)?, Instant::now());
+        target.finish(&case, &stream, || plan.run(&stream, loaded.tensors()))?;
+        println!("{}: {name} takes {:.1?}", target.test, planning + start.elapsed());
+        compare(&loaded.download()?, &case.expected(&image)?)?;
+    }
+    Ok(())
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every call is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
