@@ -1,0 +1,179 @@
+//! fmha behind the functions of candle-flash-attn, on candle's own stream: `use fmha_candle as candle_flash_attn;`.
+//!
+//! Tensors are bf16 or f16, and views need no copy. Masks face the last query to the last key, and a window of `None`
+//! is unbounded. ALiBi, prefix ranges and gradients are refused.
+#![expect(clippy::too_many_arguments, reason = "the signatures are candle-flash-attn's")]
+
+mod op;
+
+use candle_core::{Result, Tensor, bail};
+use fmha::{Keys, Mask, Operand, Queries};
+use op::Attention;
+
+/// Attention over `q` of `(batch, len_q, heads, dim)`, and `k` and `v` of `(batch, len_k, kv_heads, dim)`.
+pub fn flash_attn(q: &Tensor, k: &Tensor, v: &Tensor, softmax_scale: f32, causal: bool) -> Result<Tensor> {
+    flash_attn_windowed(q, k, v, softmax_scale, None, causal.then_some(0))
+}
+
+/// [`flash_attn`] over this many keys to each side of the query's own.
+pub fn flash_attn_windowed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+) -> Result<Tensor> {
+    flash_attn_alibi_windowed_softcap(q, k, v, None, softmax_scale, window_size_left, window_size_right, 0.0)
+}
+
+/// [`flash_attn_windowed`] with a softcap, or 0 for none. `alibi_slopes` must be `None`.
+pub fn flash_attn_alibi_windowed_softcap(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: Option<&Tensor>,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+    softcap: f32,
+) -> Result<Tensor> {
+    refuse("alibi_slopes", alibi_slopes)?;
+    let attention = Attention {
+        queries: Queries::Dense { batch: q.dim(0)?, len: q.dim(1)? },
+        keys: Keys::Dense { len: k.dim(1)? },
+        indices: Vec::new(),
+        mask: mask(window_size_left, window_size_right),
+        scale: softmax_scale,
+        softcap,
+    };
+    q.apply_op3(k, v, attention)
+}
+
+/// Attention over a ragged batch: `q` is `(total_q, heads, dim)`, and `k` and `v` are `(total_k, kv_heads, dim)`.
+/// `seqlens_q` and `seqlens_k` say where each sequence starts, and where the last ends.
+pub fn flash_attn_varlen(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    causal: bool,
+) -> Result<Tensor> {
+    let right = causal.then_some(0);
+    flash_attn_varlen_windowed(q, k, v, seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, None, right)
+}
+
+/// [`flash_attn_varlen`] over this many keys to each side of the query's own.
+pub fn flash_attn_varlen_windowed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+) -> Result<Tensor> {
+    let (max_q, max_k, left, right) = (max_seqlen_q, max_seqlen_k, window_size_left, window_size_right);
+    flash_attn_varlen_alibi_windowed_softcap(
+        q,
+        k,
+        v,
+        None,
+        seqlens_q,
+        seqlens_k,
+        max_q,
+        max_k,
+        softmax_scale,
+        left,
+        right,
+        0.0,
+    )
+}
+
+/// [`flash_attn_varlen_windowed`] with a softcap, or 0 for none. `alibi_slopes` must be `None`.
+pub fn flash_attn_varlen_alibi_windowed_softcap(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: Option<&Tensor>,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+    softcap: f32,
+) -> Result<Tensor> {
+    refuse("alibi_slopes", alibi_slopes)?;
+    let attention = Attention {
+        queries: ragged(q, seqlens_q, max_seqlen_q)?,
+        keys: Keys::Ragged { total: k.dim(0)?, max_len: max_seqlen_k },
+        indices: vec![(Operand::CuSeqlensQ, seqlens_q.clone()), (Operand::CuSeqlensK, seqlens_k.clone())],
+        mask: mask(window_size_left, window_size_right),
+        scale: softmax_scale,
+        softcap,
+    };
+    q.apply_op3(k, v, attention)
+}
+
+/// [`flash_attn_varlen_windowed`] over `k` and `v` of `(pages, page_block_size, kv_heads, dim)`, with a `block_table` of
+/// `(batch, max_pages)`. Pages may have any size. `mm_prefix_ranges` must be `None`.
+pub fn flash_attn_varlen_paged_windowed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    block_table: &Tensor,
+    mm_prefix_ranges: Option<&Tensor>,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+    page_block_size: usize,
+    softcap: Option<f32>,
+) -> Result<Tensor> {
+    refuse("mm_prefix_ranges", mm_prefix_ranges)?;
+    let queries = ragged(q, seqlens_q, max_seqlen_q)?;
+    let kv_lens = (seqlens_k.narrow(0, 1, queries.batch())? - seqlens_k.narrow(0, 0, queries.batch())?)?;
+    let max_pages = block_table.dim(1)?.min(max_seqlen_k.div_ceil(page_block_size.max(1)));
+    let page_table = block_table.narrow(1, 0, max_pages)?;
+    let attention = Attention {
+        queries,
+        keys: Keys::Paged { pages: k.dim(0)?, page_size: page_block_size, max_pages },
+        indices: vec![
+            (Operand::CuSeqlensQ, seqlens_q.clone()),
+            (Operand::KvLens, kv_lens),
+            (Operand::PageTable, page_table),
+        ],
+        mask: mask(window_size_left, window_size_right),
+        scale: softmax_scale,
+        softcap: softcap.unwrap_or(0.0),
+    };
+    q.apply_op3(k, v, attention)
+}
+
+fn refuse(name: &str, argument: Option<&Tensor>) -> Result<()> {
+    if argument.is_some() { bail!("fmha does not support {name}") } else { Ok(()) }
+}
+
+fn ragged(q: &Tensor, seqlens_q: &Tensor, max_len: usize) -> Result<Queries> {
+    Ok(Queries::Ragged { batch: seqlens_q.dims1()?.saturating_sub(1), total: q.dim(0)?, max_len })
+}
+
+fn mask(left: Option<usize>, right: Option<usize>) -> Mask {
+    match (left, right) {
+        (None, None) => Mask::None,
+        (None, Some(0)) => Mask::Causal,
+        _ => Mask::Band { left: left.unwrap_or(usize::MAX), right: right.unwrap_or(usize::MAX) },
+    }
+}

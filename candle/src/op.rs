@@ -1,0 +1,136 @@
+//! Attention as one of candle's custom operations.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use candle_core::cuda::cudarc::driver::{CudaSlice, CudaView, DeviceRepr};
+use candle_core::cuda::{CudaDType, CudaStorageSlice};
+use candle_core::{
+    CpuStorage, CudaDevice, CudaStorage, CustomOp3, D, Error, Layout, Result, Shape, Storage, Tensor, bail,
+};
+use fmha::{DType, Keys, Mask, Memory, Operand, Plan, Problem, Queries, Scalar, Tensors, bf16, f16};
+
+pub struct Attention {
+    pub queries: Queries,
+    pub keys: Keys,
+    pub indices: Vec<(Operand, Tensor)>,
+    pub mask: Mask,
+    pub scale: f32,
+    /// 0 for none.
+    pub softcap: f32,
+}
+
+type Input<'a> = (&'a CudaStorage, &'a Layout);
+
+impl CustomOp3 for Attention {
+    fn name(&self) -> &'static str {
+        "fmha"
+    }
+
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        bail!("fmha needs tensors on a CUDA device")
+    }
+
+    fn cuda_fwd(
+        &self,
+        q: &CudaStorage,
+        q_layout: &Layout,
+        k: &CudaStorage,
+        k_layout: &Layout,
+        v: &CudaStorage,
+        v_layout: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
+        let inputs = [(q, q_layout), (k, k_layout), (v, v_layout)];
+        match q.slice {
+            CudaStorageSlice::BF16(_) => self.run::<bf16>(DType::Bf16, inputs),
+            CudaStorageSlice::F16(_) => self.run::<f16>(DType::F16, inputs),
+            _ => bail!("fmha needs bf16 or f16"),
+        }
+    }
+}
+
+impl Attention {
+    fn plan(&self, dtype: DType, [(storage, q), (_, k), (_, v)]: [Input; 3]) -> Result<Plan> {
+        Problem::new(dtype, q.dim(D::Minus2)?, q.dim(D::Minus1)?, self.queries, self.keys)
+            .kv_heads(k.dim(D::Minus2)?)
+            .v_dim(v.dim(D::Minus1)?)
+            .mask(self.mask)
+            .scale(self.scale)
+            .softcap((self.softcap != 0.0).then_some(self.softcap))
+            .plan(&device_of(&storage.device)?)
+            .map_err(Error::wrap)
+    }
+
+    fn run<T: Scalar + CudaDType + DeviceRepr>(
+        &self,
+        dtype: DType,
+        inputs: [Input; 3],
+    ) -> Result<(CudaStorage, Shape)> {
+        let (plan, device) = (self.plan(dtype, inputs)?, &inputs[0].0.device);
+        let storages: Vec<_> = self.indices.iter().map(|(_, tensor)| tensor.storage_and_layout().0).collect();
+        let indices = storages.iter().map(|storage| as_indices(storage)).collect::<Result<Vec<_>>>()?;
+
+        let mut tensors = Tensors::new();
+        for (operand, (storage, layout)) in [Operand::Q, Operand::K, Operand::V].into_iter().zip(inputs) {
+            tensors = with_view(tensors, &plan, operand, storage.as_cuda_slice::<T>()?, layout)?;
+        }
+        for ((operand, tensor), memory) in self.indices.iter().zip(&indices) {
+            tensors = with_view(tensors, &plan, *operand, memory, tensor.layout())?;
+        }
+        let shape = Shape::from(shape_of(&plan, Operand::Out));
+        // SAFETY: any bits are valid in both, and neither is used as more than numbers.
+        let (mut out, mut workspace): (CudaSlice<T>, CudaSlice<u8>) =
+            unsafe { (device.alloc(shape.elem_count())?, device.alloc(plan.workspace_bytes().max(1))?) };
+        plan.run(&device.cuda_stream(), tensors.out(&mut out).workspace(&mut workspace)).map_err(Error::wrap)?;
+        Ok((CudaStorage::wrap_cuda_slice(out, device.clone()), shape))
+    }
+}
+
+/// One fmha device for each context, so that kernels are loaded once.
+fn device_of(device: &CudaDevice) -> Result<fmha::Device> {
+    static DEVICES: Mutex<BTreeMap<usize, fmha::Device>> = Mutex::new(BTreeMap::new());
+    let stream = device.cuda_stream();
+    let (mut devices, key) =
+        (DEVICES.lock().unwrap_or_else(PoisonError::into_inner), stream.context().cu_ctx() as usize);
+    if let Some(device) = devices.get(&key) {
+        return Ok(device.clone());
+    }
+    Ok(devices.entry(key).or_insert(fmha::Device::from_cudarc(stream.context()).map_err(Error::wrap)?).clone())
+}
+
+fn shape_of(plan: &Plan, operand: Operand) -> &[usize] {
+    plan.layouts().iter().find(|layout| layout.operand() == operand).map_or(&[], fmha::Layout::shape)
+}
+
+fn with_view<'a>(
+    tensors: Tensors<'a>,
+    plan: &Plan,
+    operand: Operand,
+    memory: &'a dyn Memory,
+    layout: &Layout,
+) -> Result<Tensors<'a>> {
+    if layout.dims() != shape_of(plan, operand) {
+        bail!("`{operand}` must have the shape {:?}, not {:?}", shape_of(plan, operand), layout.dims());
+    }
+    Ok(tensors.input(operand, memory).offset(operand, layout.start_offset()).strides(operand, layout.stride()))
+}
+
+fn as_indices(storage: &Storage) -> Result<CudaView<'_, i32>> {
+    let view = match storage {
+        Storage::Cuda(CudaStorage { slice: CudaStorageSlice::I32(slice), .. }) => Some(slice.as_view()),
+        // SAFETY: the two types have the same size, and any bits are valid in both.
+        Storage::Cuda(CudaStorage { slice: CudaStorageSlice::U32(slice), .. }) => unsafe {
+            slice.transmute(slice.len())
+        },
+        _ => None,
+    };
+    view.ok_or_else(|| Error::msg("lengths and block tables must be u32 or i32, on a CUDA device"))
+}

@@ -1,0 +1,83 @@
+//! The adapter against fmha's reference. Each test needs a GPU: `-- --include-ignored`.
+
+use candle_core::{Device, Result, Tensor};
+use fmha::{DType, Keys, Mask, Operand, Problem, Queries, Tensors, bf16, reference};
+use fmha_candle::*;
+
+const DIM: usize = 64;
+const SCALE: f32 = 0.2;
+
+fn values(rows: usize, seed: usize) -> Vec<bf16> {
+    (0..rows * DIM).map(|index| bf16::from_f64(((index * index + seed) as f64).sin())).collect()
+}
+
+fn problem(queries: Queries, keys: Keys, mask: Mask) -> Problem {
+    Problem::new(DType::Bf16, 4, DIM, queries, keys).kv_heads(2).scale(SCALE).mask(mask)
+}
+
+#[track_caller]
+fn assert_right(out: Result<Tensor>, problem: Problem, inputs: Tensors) {
+    let out = out.and_then(|out| out.flatten_all()?.to_vec1::<bf16>()).unwrap();
+    let comparison = reference::attention(&problem, inputs).unwrap().compare(Operand::Out, &out).unwrap();
+    assert!(comparison.passed(), "{comparison}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn dense_views_need_no_copy() -> Result<()> {
+    let gpu = Device::new_cuda_with_stream(0)?;
+    let (host_q, host_kv) = (values(2 * 4 * 70, 1), values(2 * 150 * 4, 2));
+    let q = Tensor::from_slice(&host_q, (2, 4, 70, DIM), &gpu)?.transpose(1, 2)?;
+    let kv = Tensor::from_slice(&host_kv, (2, 150, 4, DIM), &gpu)?;
+    let (k, v) = (kv.narrow(2, 0, 2)?, kv.narrow(2, 2, 2)?);
+    let dense = |mask| problem(Queries::Dense { batch: 2, len: 70 }, Keys::Dense { len: 150 }, mask);
+    let inputs = || {
+        let tensors = Tensors::new().q(&host_q).k(&host_kv).v(&host_kv).offset(Operand::V, 2 * DIM);
+        tensors.strides(Operand::Q, q.stride()).strides(Operand::K, k.stride()).strides(Operand::V, v.stride())
+    };
+
+    assert_right(flash_attn(&q, &k, &v, SCALE, false), dense(Mask::None), inputs());
+    assert_right(flash_attn(&q, &k, &v, SCALE, true), dense(Mask::Causal), inputs());
+    assert_right(flash_attn_windowed(&q, &k, &v, SCALE, Some(9), Some(0)), dense(Mask::Window(10)), inputs());
+    let capped = |slopes| flash_attn_alibi_windowed_softcap(&q, &k, &v, slopes, SCALE, Some(9), None, 1.0);
+    assert_right(capped(None), dense(Mask::Band { left: 9, right: 150 }).softcap(1.0), inputs());
+    assert!(capped(Some(&q)).unwrap_err().to_string().contains("alibi_slopes"));
+    assert!(flash_attn(&q, &k, &v.narrow(1, 0, 149)?, SCALE, true).unwrap_err().to_string().contains("`v`"));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ragged_and_paged_batches() -> Result<()> {
+    let gpu = Device::new_cuda(0)?;
+    let (host_q, host_kv) = (values(40 * 4, 3), values(96 * 2, 4));
+    let (q, kv) = (Tensor::from_slice(&host_q, (40, 4, DIM), &gpu)?, Tensor::from_slice(&host_kv, (96, 2, DIM), &gpu)?);
+    let (starts_q, starts_k) = (Tensor::new(&[0_u32, 1, 40], &gpu)?, Tensor::new(&[0_u32, 20, 65], &gpu)?);
+    let causal = |keys| problem(Queries::Ragged { batch: 2, total: 40, max_len: 39 }, keys, Mask::Causal);
+    let inputs = || Tensors::new().q(&host_q).k(&host_kv).v(&host_kv).cu_seqlens_q(&[0, 1, 40]);
+
+    let out = flash_attn_varlen(&q, &kv, &kv, &starts_q, &starts_k, 39, 45, SCALE, true);
+    assert_right(out, causal(Keys::Ragged { total: 96, max_len: 45 }), inputs().cu_seqlens_k(&[0, 20, 65]));
+
+    let pages = [4, 2, 0, 0, 5, 1, 3, 0];
+    let (cache, table) = (kv.reshape((6, 16, 2, DIM))?, Tensor::from_slice(&pages, (2, 4), &gpu)?);
+    let out = flash_attn_varlen_paged_windowed(
+        &q,
+        &cache,
+        &cache,
+        &starts_q,
+        &starts_k,
+        &table,
+        None,
+        39,
+        45,
+        SCALE,
+        None,
+        Some(0),
+        16,
+        None,
+    );
+    let keys = Keys::Paged { pages: 6, page_size: 16, max_pages: 4 };
+    assert_right(out, causal(keys), inputs().page_table(&pages).kv_lens(&[20, 45]));
+    Ok(())
+}
