@@ -17,6 +17,9 @@
 //! | `cust` | the driver, linked; cust's contexts, streams and buffers |
 //! | `sim` | a device that runs the shipped kernels on the CPU |
 
+// Some of what drivers share is used only by the CUDA one.
+#![cfg_attr(not(any(feature = "cudarc", feature = "cust")), allow(dead_code, unused_imports))]
+
 mod append;
 mod attention;
 mod bundle;

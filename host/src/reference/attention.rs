@@ -9,6 +9,8 @@ use super::{Expected, Softmax, add_scaled, dot, formats};
 use crate::Operand::{self, KScale, Positions, Q, RopeTable, Sink, V, VScale};
 use crate::{Keys, Problem, Result, SinkBias, Tensors};
 
+const TASKS_WORTH_A_THREAD: usize = 8;
+
 /// What a [`Problem`] gives. `inputs` are its tensors that are read. The work is shared among the machine's cores.
 ///
 /// A visible page outside the cache, and `cu_seqlens` that descend or break their bounds, have no defined result and
@@ -22,14 +24,16 @@ pub fn attention(problem: &Problem, mut inputs: Tensors<'_>) -> Result<Expected>
 
     // A task is one KV head of one query. Dealing them out in turn evens the work under a causal mask.
     let tasks = queries.len() * problem.kv_heads;
-    let workers = thread::available_parallelism().map_or(1, usize::from).min(tasks);
+    let workers = thread::available_parallelism().map_or(1, usize::from).min(tasks.div_ceil(TASKS_WORTH_A_THREAD));
     let work = |worker| {
         let task = |task: usize| reference.rows(queries[task / problem.kv_heads], task % problem.kv_heads);
         (worker..tasks).step_by(workers).map(task).collect::<Result<Vec<_>>>()
     };
     let shares: Result<Vec<_>> = thread::scope(|scope| {
-        let threads: Vec<_> = (0..workers).map(|worker| scope.spawn(move || work(worker))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))).collect()
+        let threads: Vec<_> = (1..workers).map(|worker| scope.spawn(move || work(worker))).collect();
+        let others =
+            threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
+        (workers > 0).then(|| work(0)).into_iter().chain(others).collect()
     });
     for Row { index, softmax, out } in shares?.into_iter().flatten().flatten() {
         expected.out[index * out.len()..][..out.len()].copy_from_slice(&out);

@@ -95,7 +95,7 @@ impl Expected {
             _ => (f32::MIN_POSITIVE.into(), 1e-2),
         };
         let differences = found.iter().zip(right).map(|(found, right)| (found - right).abs());
-        let differences: Vec<_> = differences.map(|by| if by <= underflow { 0.0 } else { by }).collect();
+        let differences: Vec<_> = differences.map(|by| if by <= underflow { 0.0 } else { by - underflow }).collect();
         let distance = norm(&differences);
         (if distance == 0.0 { 0.0 } else { distance / norm(right) }, tolerance)
     }

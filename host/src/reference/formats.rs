@@ -78,7 +78,9 @@ pub(super) fn encode(format: Format, cache: &mut View, place: [usize; 3], scale:
 }
 
 fn multiply(values: &mut [f64], factor: f64) {
-    values.iter_mut().for_each(|value| *value *= factor);
+    if factor != 1.0 {
+        values.iter_mut().for_each(|value| *value *= factor);
+    }
 }
 
 fn store(dtype: DType, values: &[f64], scale: f64, into: &mut [u8]) {

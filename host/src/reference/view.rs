@@ -2,10 +2,12 @@
 
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
+use std::sync::LazyLock;
 use std::{ptr, slice};
 
-use half::{bf16, f16};
+use half::f16;
 
+use super::formats::from_e4m3;
 use crate::tensors::Tensor;
 use crate::{DType, Layout, Operand, Result, TensorFault, Tensors};
 
@@ -115,11 +117,17 @@ pub(super) fn decode(dtype: DType, bytes: &[u8], into: &mut [f64]) {
         let elements = &bytes.as_chunks().0[..into.len()];
         into.iter_mut().zip(elements).for_each(|(value, &element)| *value = decode(element));
     }
+    fn look_up<const N: usize>(bytes: &[u8], into: &mut [f64], table: &[f32]) {
+        let index = |bits: [u8; N]| bits.iter().rfold(0, |index, &byte| index << 8 | usize::from(byte));
+        each(bytes, into, |bits| table[index(bits)].into());
+    }
+    static F16: LazyLock<Vec<f32>> = LazyLock::new(|| (0..=u16::MAX).map(|bits| f16::from_bits(bits).into()).collect());
+    static E4M3: LazyLock<Vec<f32>> = LazyLock::new(|| (0..=u8::MAX).map(|byte| from_e4m3(byte) as f32).collect());
     match dtype {
-        DType::Bf16 => each(bytes, into, |bits| bf16::from_le_bytes(bits).to_f32().into()),
-        DType::F16 => each(bytes, into, |bits| f16::from_le_bytes(bits).to_f32().into()),
+        DType::Bf16 => each(bytes, into, |[low, high]| f32::from_le_bytes([0, 0, low, high]).into()),
+        DType::F16 => look_up::<2>(bytes, into, &F16),
         DType::F32 => each(bytes, into, |bits| f32::from_le_bytes(bits).into()),
         DType::I32 => each(bytes, into, |bits| i32::from_le_bytes(bits).into()),
-        DType::U8 => each(bytes, into, |[byte]| super::formats::from_e4m3(byte)),
+        DType::U8 => look_up::<1>(bytes, into, &E4M3),
     }
 }

@@ -11,6 +11,7 @@ use crate::driver::{ContextId, Driver, Properties};
 pub(crate) struct Cuda {
     pub(super) api: &'static Api,
     pub(super) properties: Properties,
+    #[cfg(feature = "cust")]
     pub(super) ordinal: c_int,
     pub(super) max_shared_bytes: c_int,
     pub(super) modules: Mutex<Vec<usize>>,
@@ -47,7 +48,15 @@ impl Cuda {
             context,
         };
         let max_shared_bytes = attribute(api::DEVICE_MAX_SHARED_OPT_IN)?;
-        Ok(Self { api, properties, ordinal, max_shared_bytes, modules: Mutex::default(), owner: Box::new(owner) })
+        Ok(Self {
+            api,
+            properties,
+            #[cfg(feature = "cust")]
+            ordinal,
+            max_shared_bytes,
+            modules: Mutex::default(),
+            owner: Box::new(owner),
+        })
     }
 
     /// Waits for every stream of the current context.
