@@ -14,9 +14,10 @@ const fn products(tiling: Tiling) -> Tiling {
 const SM80: &[Family] = &[Family::Combine, Family::Merge, Family::Append];
 
 const SM90: &[Family] = &[
-    Family::Sm90Attention(tiles([64, 64], 1, 64, 128, 4)),
+    Family::Sm90Attention(tiles([64, 64], 1, 64, 128, 6)),
     Family::Sm90Attention(tiles([64, 64], 2, 64, 128, 4)),
-    Family::Sm90Attention(tiles([128, 128], 1, 64, 128, 3)),
+    Family::Sm90Attention(tiles([64, 64], 3, 64, 128, 4)),
+    Family::Sm90Attention(tiles([128, 128], 1, 64, 64, 6)),
     Family::Sm90Attention(tiles([128, 128], 2, 64, 128, 2)),
     Family::Sm90Attention(tiles([192, 128], 2, 64, 128, 2)),
     Family::Sm90Attention(tiles([256, 256], 1, 64, 64, 3)),

@@ -164,6 +164,11 @@ impl Family {
             || matches!(self, Self::Sm90Wide(tiling) if tiling.qk_dim == 512)
     }
 
+    /// Whether it can cut tiles into pieces. Beside three panels, a warp has too few registers left to plan that.
+    pub const fn can_split(self) -> bool {
+        !matches!(self, Self::Sm90Attention(Tiling { panels: 3, .. }))
+    }
+
     /// Its threads and shared memory.
     pub const fn footprint(self) -> Footprint {
         match self {

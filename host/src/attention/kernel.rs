@@ -12,8 +12,10 @@ use crate::{Format, Problem, Result};
 pub(super) fn choose(problem: &Problem, target: Target) -> Result<Family> {
     let families = table::families(target.arch.into()).iter().filter_map(|family| Some((*family, family.tiling()?)));
     let best = families
-        .filter(|(_, tiling)| can_run(problem, *tiling))
-        .min_by_key(|(_, tiling)| (tiling.qk_dim + tiling.v_dim, cost(problem, *tiling)));
+        .filter(|(family, tiling)| {
+            can_run(problem, *tiling) && (family.can_split() || problem.splits.unwrap_or(1) == 1)
+        })
+        .min_by_key(|(family, tiling)| (tiling.qk_dim + tiling.v_dim, cost(problem, *family, *tiling, target)));
     let Problem { head_dim, v_dim, .. } = problem;
     let storage = if source(problem) == Source::Converted { " in FP8 or transposed" } else { "" };
     let reason = || format!("there is no kernel for keys of {head_dim} channels and values of {v_dim}{storage}");
@@ -33,8 +35,8 @@ fn can_run(problem: &Problem, tiling: Tiling) -> bool {
 /// A model of the time: the blocks that all tiles visit, each costing its area plus what every row and key pays once.
 ///
 /// A batch-invariant call must get the same kernel whatever its sizes, so it is priced as a long prefill.
-fn cost(problem: &Problem, tiling: Tiling) -> u64 {
-    const ROW_OVERHEAD: u32 = 48;
+fn cost(problem: &Problem, family: Family, tiling: Tiling, target: Target) -> u64 {
+    const ROW_OVERHEAD: u32 = 160;
     const KEY_OVERHEAD: u32 = 24;
     const LONG: u32 = 1 << 14;
     let (tokens, keys) = if problem.batch_invariant {
@@ -45,5 +47,12 @@ fn cost(problem: &Problem, tiling: Tiling) -> u64 {
     let packing = Packing::new(problem, tiling, tokens);
     let blocks = device_mask(problem.mask).reach(packing.tile_tokens, keys).div_ceil(tiling.keys).max(1);
     let block = (tiling.panels * tiling.panel_rows + ROW_OVERHEAD) * (tiling.keys + KEY_OVERHEAD);
-    packing.tiles(tokens).saturating_mul(u64::from(blocks) * u64::from(block))
+    let mut tiles = packing.tiles(tokens);
+    if !problem.batch_invariant {
+        tiles *= problem.queries.tokens().div_ceil(tokens as usize) as u64;
+        if !family.can_split() {
+            tiles = tiles.next_multiple_of(target.sm_count.into());
+        }
+    }
+    tiles.saturating_mul(u64::from(blocks) * u64::from(block))
 }

@@ -15,8 +15,8 @@ pub(crate) fn encode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Ma
     Ok(Maps {
         q,
         out: if args.outputs.unnormalised { q } else { encoder.panels(args.outputs.out, args.v.dim)? },
-        k: encoder.blocks(args.k, args.v.storage == Storage::SameAsKeys)?.unwrap_or(unused),
-        v: encoder.blocks(args.v, true)?.unwrap_or(unused),
+        k: encoder.blocks(args.k)?.unwrap_or(unused),
+        v: encoder.blocks(args.v)?.unwrap_or(unused),
     })
 }
 
@@ -34,8 +34,8 @@ impl Encoder<'_> {
         self.map(rows.address, dim, axes, [schedule.tile_heads, schedule.panel_tokens])
     }
 
-    /// `None` for an operand that TMA does not load. Only values are ever loaded in pieces.
-    fn blocks(&self, operand: args::Operand, are_values: bool) -> Result<Option<KeyMaps>> {
+    /// `None` for an operand that TMA does not load.
+    fn blocks(&self, operand: args::Operand) -> Result<Option<KeyMaps>> {
         if operand.storage != Storage::Plain {
             return Ok(None);
         }
@@ -51,9 +51,7 @@ impl Encoder<'_> {
         let (address, axes) =
             if operand.rows.exists() { (operand.rows.address, axes) } else { (q.address, [(1, 0); 3]) };
         let map = |height| self.map(address, operand.dim, axes, [height, 1]);
-        let run = map(schedule.run_rows)?;
-        let (piece, row) = if are_values { (map(piece_rows(schedule.run_rows))?, map(1)?) } else { (run, run) };
-        Ok(Some(KeyMaps { run, piece, row }))
+        Ok(Some(KeyMaps { run: map(schedule.run_rows)?, piece: map(piece_rows(schedule.run_rows))?, row: map(1)? }))
     }
 
     /// `axes` are the extents and strides outside the channels, innermost first. The box is one slab by `extents`.

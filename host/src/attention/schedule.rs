@@ -10,8 +10,10 @@ use crate::{Keys, Problem, Queries, Result};
 
 /// The workspace that a call may take when the caller has not fixed its splits.
 pub(crate) const MOST_WORKSPACE: u64 = 32_000_000;
-/// The keys and values that tiles worked on together may take. L2 holds about twice this.
-const SECTION_BYTES: u64 = 24 << 20;
+/// The keys and values that tiles worked on together may take. L2 holds about three times this.
+const SECTION_BYTES: u64 = 16 << 20;
+/// The fewest tiles in a section, for each CTA.
+const SECTION_WAVES: u32 = 3;
 /// With this many tiles for each CTA, whole tiles balance well enough.
 const MANY_WAVES: u32 = 16;
 
@@ -68,7 +70,7 @@ pub(super) fn plan(problem: &Problem, family: Family, tiling: Tiling, target: Ta
     if items.max(piece_rows) > i32::MAX as u64 {
         return Err(target.unsupported("the call has more than 2^31 - 1 tiles, or rows in its splits"));
     }
-    if let Some(line) = call.line(schedule) {
+    if let Some(line) = call.line(schedule).filter(|_| family.can_split()) {
         return Ok((line, line.cuts * line.head_tiles));
     }
 
@@ -83,7 +85,7 @@ pub(super) fn plan(problem: &Problem, family: Family, tiling: Tiling, target: Ta
     }
     if !is_even && items > call.slots {
         schedule.order = Order::Tickets;
-        schedule.section = section(problem, &schedule, keys);
+        schedule.section = section(problem, &schedule, keys, call.slots);
     }
     Ok((schedule, items.min(call.slots)))
 }
@@ -120,12 +122,13 @@ fn whole_tiles(problem: &Problem, tiling: Tiling) -> Schedule {
     }
 }
 
-/// As many (sequence, head tile) pairs as L2 holds the keys of, evened out so that the last section is not a short one.
-fn section(problem: &Problem, schedule: &Schedule, keys: u32) -> u32 {
+/// As many (sequence, head tile) pairs as L2 holds the keys of. The last section must be a full one, and several waves
+/// long: its short tiles are what evens out the CTAs' ends.
+fn section(problem: &Problem, schedule: &Schedule, keys: u32, slots: u32) -> u32 {
     let head_bytes = u64::from(keys.max(1)) * 2 * (problem.head_dim + problem.v_dim) as u64;
-    let most = (SECTION_BYTES / head_bytes).max(1) as u32 * (schedule.group / schedule.tile_heads);
-    let columns = schedule.sequences * schedule.head_tiles;
-    columns.div_ceil(columns.div_ceil(most))
+    let cached = (SECTION_BYTES / head_bytes).max(1) as u32 * (schedule.group / schedule.tile_heads);
+    let wanted = cached.max((SECTION_WAVES * slots).div_ceil(schedule.token_tiles));
+    wanted.min(schedule.sequences * schedule.head_tiles)
 }
 
 struct Call<'a> {

@@ -34,6 +34,17 @@ pub unsafe fn load_or(condition: bool, address: u64, otherwise: u32) -> u32 {
     word
 }
 
+/// Loads a word that an earlier kernel may still be writing, and leaves no stale copy of it in L1.
+///
+/// # Safety
+/// As for [`load`].
+pub unsafe fn glance(address: u64) -> u32 {
+    let word;
+    // SAFETY: the caller's promise.
+    unsafe { ordered!("ld.volatile.global.b32 {}, [{}];", out(reg32) word, in(reg64) address) };
+    word
+}
+
 /// Loads one `f32`.
 ///
 /// # Safety
@@ -74,4 +85,10 @@ pub unsafe fn increment_if(condition: bool, address: u64) -> u32 {
     // SAFETY: the caller's promise.
     unsafe { only_if!(condition, "atom.global.add.u32 {1}, [{2}], 1;", inout(reg32) old, in(reg64) address) };
     old
+}
+
+/// Brings the line at `address` into L2.
+pub fn prefetch(address: u64) {
+    // SAFETY: it changes only a cache, and cannot fault.
+    unsafe { ordered!("prefetch.global.L2 [{}];", in(reg64) address) }
 }

@@ -7,6 +7,10 @@ use fmha_params::schedule::Work;
 use crate::schedule::ThisWarp;
 
 pub mod gather;
+#[cfg(not(arch = "sm80"))]
+pub mod pace;
+#[cfg(not(arch = "sm80"))]
+pub mod prefetch;
 pub mod record;
 #[cfg(not(arch = "sm80"))]
 pub mod tma;
@@ -23,12 +27,16 @@ pub struct KeyPlace {
 impl KeyPlace {
     /// The place of `key`, which must lie below `work.seen.end`, as that bounds the page table.
     pub fn of(args: &Args, work: &Work, key: u32) -> Self {
+        Self::read(args, work, key, ThisWarp)
+    }
+
+    fn read(args: &Args, work: &Work, key: u32, memory: impl Memory) -> Self {
         let pages = &args.pages;
         if pages.table == 0 {
             return Self { outer: work.kv_outer, token: work.key_offset + key };
         }
         let row = pages.table + u64::from(work.kv_outer) * pages.table_stride;
         let (page, token) = divide(key, pages.size);
-        Self { outer: ThisWarp.read(row, page) as u32, token }
+        Self { outer: memory.read(row, page) as u32, token }
     }
 }

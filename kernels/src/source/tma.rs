@@ -5,6 +5,7 @@ use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::schedule::{Order, Work};
 
 use super::KeyPlace;
+use super::pace::Pace;
 use crate::ptx::barrier::Barrier;
 use crate::ptx::tma::{Map, Reuse};
 use crate::ptx::{cluster, grid, warp};
@@ -25,6 +26,7 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     panels: u32,
     mut works: Producer<SharedWork>,
     mut queries: Producer<Tile<ROWS, DIM>>,
+    mut pace: Option<Pace>,
 ) {
     let (map, leader) = (Map::new(&maps.q), warp::lane() == 0);
     let slabs = Tile::<ROWS, DIM>::SLABS;
@@ -52,6 +54,9 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
                 map.load(panel_box(args, &work, panel, slab), tile.slab_row(slab, 0), full, Reuse::Never);
             }
         }
+        if let Some(pace) = &mut pace {
+            pace.wait();
+        }
     }
 }
 
@@ -63,22 +68,28 @@ pub struct BlockLoader<'a> {
     /// A weight of zero does not hide a NaN in V, so rows of V that nobody sees must arrive as zeros.
     zeroes_unseen: bool,
     first_slab: u32,
+    pace: Option<Pace>,
 }
 
 impl<'a> BlockLoader<'a> {
     /// The loader of K, which may be V too.
     pub fn keys(maps: &'a Maps, args: &'a Args, are_values: bool) -> Self {
-        Self { args, maps: &maps.k, zeroes_unseen: are_values, first_slab: 0 }
+        Self { args, maps: &maps.k, zeroes_unseen: are_values, first_slab: 0, pace: None }
     }
 
     /// The loader of V.
     pub fn values(maps: &'a Maps, args: &'a Args) -> Self {
-        Self { args, maps: &maps.v, zeroes_unseen: true, first_slab: 0 }
+        Self { args, maps: &maps.v, zeroes_unseen: true, first_slab: 0, pace: None }
     }
 
     /// The same, for tiles that hold the channels from `first_slab` on.
     pub fn starting_at(self, first_slab: u32) -> Self {
         Self { first_slab, ..self }
+    }
+
+    /// Makes it set the `pace` of the schedule.
+    pub fn pacing(self, pace: Option<Pace>) -> Self {
+        Self { pace, ..self }
     }
 
     /// The whole role: fills `ring` with every block of every tile.
@@ -97,7 +108,11 @@ impl<'a> BlockLoader<'a> {
                 break;
             }
             for block in work.blocks.start..work.blocks.end {
+                if let Some(pace) = self.pace {
+                    pace.reach(&work, block);
+                }
                 self.load_into(&mut ring, &work, block);
+                warp::sync();
             }
         }
         if self.args.schedule.order == Order::Paired {
@@ -105,49 +120,59 @@ impl<'a> BlockLoader<'a> {
         }
     }
 
-    /// Loads one block into the ring's next stage. In the usual case, a box a lane, each lane finds its box before the
-    /// stage is free, so that only the copy comes after.
+    /// Loads one block into the ring's next stage.
     pub fn load_into<const KEYS: u32, const DIM: u32>(
         self,
         ring: &mut Producer<Tile<KEYS, DIM>>,
         work: &Work,
         block: u32,
     ) {
+        self.load_when(work, block, || ring.acquire());
+    }
+
+    /// Starts the copies of one block, which complete `full`.
+    pub fn load<const KEYS: u32, const DIM: u32>(self, work: &Work, block: u32, tile: Tile<KEYS, DIM>, full: Barrier) {
+        self.load_when(work, block, || (tile, full));
+    }
+
+    /// Usually a lane has one run at most, and finds it before the stage is free, so that only the copy comes after.
+    fn load_when<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        block: u32,
+        acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
+    ) {
         let (first, run_rows) = (block * KEYS, self.args.schedule.run_rows);
-        if 32 * run_rows < KEYS || self.is_in_pieces(work, first, KEYS) {
-            let (tile, full) = ring.acquire();
-            return self.load(work, block, tile, full);
-        }
+        let in_pieces = 32 * run_rows < KEYS || self.has_rows_to_zero(work, first, KEYS);
         let row = warp::lane() * run_rows;
-        let place = self.place(work, first + row, run_rows);
-        let (tile, full) = ring.acquire();
+        let place = if in_pieces || row >= KEYS { NOWHERE } else { self.place(work, first + row, run_rows) };
+        let (tile, full) = acquire();
         full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
-        if row < KEYS {
+        if in_pieces {
+            self.copy_pieces(work, first, tile, full);
+        } else if row < KEYS {
             self.copy_rows(Map::new(&self.maps.run), place, work.kv_head, tile, row, full);
         }
     }
 
-    /// Starts the copies of one block, which complete `full`. The lanes share out its boxes.
-    pub fn load<const KEYS: u32, const DIM: u32>(self, work: &Work, block: u32, tile: Tile<KEYS, DIM>, full: Barrier) {
-        full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
-        let first = block * KEYS;
-        let in_pieces = self.is_in_pieces(work, first, KEYS);
-        let run_rows = self.args.schedule.run_rows;
-        let (height, map) =
-            if in_pieces { (piece_rows(run_rows), &self.maps.piece) } else { (run_rows, &self.maps.run) };
-
-        let mut start = warp::lane() * height;
-        while start < KEYS {
-            let seen = work.seen.overlap(first + start, height);
-            let straddles = in_pieces && seen != 0 && seen != height;
-            let (step, map) = if straddles { (1, &self.maps.row) } else { (height, map) };
-            let mut row = start;
-            while row < start + height {
-                let place = self.place(work, first + row, step);
-                self.copy_rows(Map::new(map), place, work.kv_head, tile, row, full);
-                row += step;
+    /// A piece that is partly seen goes row by row. Any other is copied whole, by the lane that has its first row.
+    fn copy_pieces<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        first: u32,
+        tile: Tile<KEYS, DIM>,
+        full: Barrier,
+    ) {
+        let height = piece_rows(self.args.schedule.run_rows);
+        let mut row = warp::lane();
+        while row < KEYS {
+            let start = row & !(height - 1);
+            let is_partly_seen = (1..height).contains(&work.seen.overlap(first + start, height));
+            if is_partly_seen || row == start {
+                let map = if is_partly_seen { &self.maps.row } else { &self.maps.piece };
+                self.copy_rows(Map::new(map), self.place(work, first + row, 1), work.kv_head, tile, row, full);
             }
-            start += 32 * height;
+            row += 32;
         }
     }
 
@@ -157,7 +182,7 @@ impl<'a> BlockLoader<'a> {
     }
 
     /// Whether a block has unseen rows to zero. Those past the end of the tensor do not count: TMA zeroes them itself.
-    fn is_in_pieces(self, work: &Work, first: u32, keys: u32) -> bool {
+    fn has_rows_to_zero(self, work: &Work, first: u32, keys: u32) -> bool {
         let stored = if self.args.pages.table == 0 { self.args.batch.kv_tokens - work.key_offset } else { u32::MAX };
         self.zeroes_unseen && work.seen.overlap(first, keys) != keys.min(stored.saturating_sub(first))
     }

@@ -93,6 +93,11 @@ impl Schedule {
         self.order == Order::Line || self.cuts > 1
     }
 
+    /// The same schedule, if it cuts no tile, in a form from which the compiler can tell that it does not.
+    pub fn whole(self) -> Self {
+        Self { cuts: 1, order: if self.order == Order::Line { Order::Strided } else { self.order }, ..self }
+    }
+
     /// The address of a tile's [`Pieces`].
     pub fn pieces_at(&self, token_tile: u32, head_tile: u32) -> u64 {
         self.workspace + Self::COUNTER_BYTES + 8 * u64::from(token_tile * self.head_tiles + head_tile)

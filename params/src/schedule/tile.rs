@@ -40,7 +40,18 @@ impl TokenTile {
         };
         let queries = batch.queries(sequence, memory);
         let start = if index < first_tile { queries.len() } else { (index - first_tile).saturating_mul(size) };
-        Self { sequence, queries, tokens: Span::new(start, start.saturating_add(size).min(queries.len())) }
+        // Whole panels that the sequence does not fill come off its first tile, which under a causal mask is cheapest.
+        let spare = size - 1 - divide(queries.len().saturating_sub(1), size).1;
+        let shift = if start < queries.len() && size < queries.len() {
+            spare - divide(spare, args.schedule.panel_tokens).1
+        } else {
+            0
+        };
+        Self {
+            sequence,
+            queries,
+            tokens: Span::new(start.saturating_sub(shift), (start.saturating_add(size) - shift).min(queries.len())),
+        }
     }
 
     /// Its index in the outer dimension of `q`.

@@ -85,9 +85,11 @@ impl Walk {
         if tile >= schedule.tiles() {
             return None;
         }
-        let first_column = divide(tile, schedule.section * schedule.token_tiles).0 * schedule.section;
-        let width = schedule.section.min(schedule.sequences * schedule.head_tiles - first_column);
-        let (from_last, column) = divide(tile - first_column * schedule.token_tiles, width);
+        // Sections are counted from the end, so that only the first can be short.
+        let (later_sections, _) = divide(schedule.tiles() - 1 - tile, schedule.section * schedule.token_tiles);
+        let end_column = schedule.sequences * schedule.head_tiles - later_sections * schedule.section;
+        let first_column = end_column.saturating_sub(schedule.section);
+        let (from_last, column) = divide(tile - first_column * schedule.token_tiles, end_column - first_column);
         let (sequence, head_tile) = divide(first_column + column, schedule.head_tiles);
         Some(Place { token_tile: (sequence + 1) * schedule.token_tiles - 1 - from_last, head_tile, cut })
     }

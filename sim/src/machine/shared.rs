@@ -157,6 +157,8 @@ impl Cluster<'_> {
     /// An ordinary read from any space.
     pub fn load(&mut self, place: Place, into: &mut [u8], kind: Use) -> Result {
         match place {
+            // A volatile read says that it may race, with the launch before too.
+            Place::Global(address) if kind == Use::Atomic => self.global.read(address, into)?,
             Place::Global(address) => self.global()?.read(address, into)?,
             Place::Param(offset) => {
                 let bytes = self.grid.params.get(offset..offset + into.len());

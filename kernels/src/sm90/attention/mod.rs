@@ -5,6 +5,7 @@
 //! | 0 | walks the schedule and loads Q | `works`, `queries` | |
 //! | 1 | loads K | `keys` | `works` |
 //! | 2 | loads V | `values` | `works` |
+//! | 3 | with one panel, as in decode, prefetches the first blocks | L2 | |
 //! | 4 to 7, 8 to 11, ... | one warpgroup for each panel: [`compute`] | the output | all four rings |
 //!
 //! A CTA stays on its SM until the schedule is exhausted. Shared memory is laid out by [`SharedPlan`].
@@ -19,6 +20,8 @@ use fmha_params::variant::Tiling;
 use crate::ptx::{barrier, cluster, cta, grid, shared, warp};
 use crate::ring::{Ring, STAGE_BARRIER_BYTES};
 use crate::schedule::SharedWork;
+use crate::source::pace::Pace;
+use crate::source::prefetch;
 use crate::source::tma::{BlockLoader, schedule_and_load_queries};
 use crate::tile::{Shared, Tile};
 
@@ -46,6 +49,7 @@ struct Rings {
     keys: Ring<KeyTile>,
     /// When K is V this is `keys` again, and only this end gives stages back.
     values: Ring<ValueTile>,
+    pace: Option<Pace>,
     keys_are_values: bool,
     /// How many CTAs share the loads of K and V.
     ctas: u32,
@@ -54,14 +58,14 @@ struct Rings {
 impl Rings {
     fn new(args: &Args) -> Self {
         const STAGES: u32 = WORK_STAGES + PANELS + 2 * TILING.stages;
-        const { assert!(STAGES * STAGE_BARRIER_BYTES + WORK_STAGES * SharedWork::BYTES <= CONTROL_BYTES) };
+        const { assert!((STAGES + 1) * STAGE_BARRIER_BYTES + WORK_STAGES * SharedWork::BYTES <= CONTROL_BYTES) };
         let base = shared::base();
         let barriers = |stage: u32| base + PLAN.control + stage * STAGE_BARRIER_BYTES;
 
         let keys_are_values = TILING.takes_keys_as_values() && args.v.storage == Storage::SameAsKeys;
         let (stages, skipped) = if keys_are_values { (2 * TILING.stages, 0) } else { (TILING.stages, TILING.stages) };
         Self {
-            works: Ring::new(barriers(STAGES), barriers(0), WORK_STAGES),
+            works: Ring::new(barriers(STAGES + 1), barriers(0), WORK_STAGES),
             queries: Ring::new(base + PLAN.queries, barriers(WORK_STAGES), PANELS),
             keys: Ring::new(base + PLAN.keys, barriers(WORK_STAGES + PANELS), stages),
             values: Ring::new(
@@ -69,6 +73,7 @@ impl Rings {
                 barriers(WORK_STAGES + PANELS + skipped),
                 stages,
             ),
+            pace: (args.schedule.order == Order::Tickets).then_some(Pace::at(barriers(STAGES))),
             keys_are_values,
             ctas: if crate::VARIANT.family.shares_loads() && args.schedule.order == Order::Paired { 2 } else { 1 },
         }
@@ -83,11 +88,15 @@ impl Rings {
         if !self.keys_are_values {
             self.values.init(1, 4 * PANELS * self.ctas);
         }
+        if let Some(pace) = self.pace {
+            pace.init();
+        }
         barrier::publish_barriers();
     }
 }
 
 crate::entry!(|maps: &Maps, args: Args| {
+    let args = if crate::VARIANT.family.can_split() { args } else { Args { schedule: args.schedule.whole(), ..args } };
     let rings = Rings::new(&args);
     if cta::thread() == 0 {
         rings.init();
@@ -115,11 +124,22 @@ crate::entry!(|maps: &Maps, args: Args| {
 
 fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     match warp {
-        0 => schedule_and_load_queries(maps, args, KEYS, PANELS, rings.works.producer(), rings.queries.producer()),
-        1 => BlockLoader::keys(maps, args, rings.keys_are_values).run(rings.works.consumer(), rings.keys.producer()),
+        0 => schedule_and_load_queries(
+            maps,
+            args,
+            KEYS,
+            PANELS,
+            rings.works.producer(),
+            rings.queries.producer(),
+            rings.pace,
+        ),
+        1 => BlockLoader::keys(maps, args, rings.keys_are_values)
+            .pacing(rings.pace)
+            .run(rings.works.consumer(), rings.keys.producer()),
         2 if !rings.keys_are_values => {
             BlockLoader::values(maps, args).run(rings.works.consumer(), rings.values.producer())
         }
+        3 if PANELS == 1 => prefetch::first_blocks(args, KEYS),
         _ => {}
     }
 }
