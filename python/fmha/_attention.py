@@ -9,6 +9,9 @@ from ._operation import Launch, Operation, Tensors, require_tensor
 from ._options import AttentionOptions, SparseOptions
 from ._types import AttentionKeywords, Result, SparseKeywords, Unnormalised
 
+UNBOUNDED = 1 << 32
+"""A side of a band that reaches past any sequence."""
+
 _RESULTS = "out lse row_max row_sum"
 ATTENTION = Operation(
     "attention",

@@ -157,6 +157,9 @@ fn pool(shapes: &Shapes, rows: Operand, selection: Selection) -> Result<Pool> {
 
 fn mask(options: &AttentionOptions) -> Result<Mask> {
     let &AttentionOptions { causal, .. } = options;
+    if options.band_left.is_some() != options.band_right.is_some() {
+        return Err(invalid("a band needs a number on each side"));
+    }
     let band = count("band", options.band_left)?.zip(count("band", options.band_right)?);
     let (n_comp, swa_len) = (count("n_comp", options.n_comp)?, count("swa_len", options.swa_len)?);
     if swa_len.is_some() && n_comp.is_none() {

@@ -1,0 +1,82 @@
+"""The benchmark's workloads, its check, its recovery from failures, and its report."""
+
+import os
+import time
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU
+
+import bench
+import fmha
+from bench import dense, measure, v4
+from bench.__main__ import arguments, main
+from bench.reference import TOLERANCE, Expected
+from bench.results import Card, Results, Timed
+
+SMALL = [
+    dense.Dense("causal", 64, 1, 40, 2, 1),
+    dense.Sm80("full", 64, 1, 32, 1, 1),
+    dense.Window("causal", 64, 1, 40, 1, 1, 8),
+    dense.Paged("decode", 64, 2, 32, 2, 1, 16),
+    dense.Fp8Cache("decode", 64, 1, 32, 2, 2),
+    dense.Uneven(3, 64, 2, 1),
+    v4.Prefill(2, 8, 16, 64),
+    v4.Fp8Prefill(2, 8, 16, 64),
+    v4.HcaPrefill(64, 1, 2),
+    v4.Decode(2, 8, 16, 64),
+]
+
+
+@pytest.mark.parametrize("work", SMALL, ids=lambda work: work.name)
+def test_the_check_passes_our_result_and_fails_a_scaled_one(work):
+    with DEVICE:
+        x = work.inputs()
+    expected, out = Expected(work, x), work.ours(fmha, x)()
+    assert expected.error(out) <= TOLERANCE[torch.bfloat16] < expected.error(out * 1.03)
+
+
+def test_selection():
+    assert len({row.work.name for row in bench.ROWS}) == len(bench.ROWS)
+    assert [row.work.name for row in bench.select(["b1 "], ["decode"])] == [
+        "decode d128 b1 n4096 h32/8",
+        "decode d128 b1 n131072 h32/8",
+    ]
+    with pytest.raises(ValueError, match="no row has 'd96'"):
+        bench.select(["d96"])
+
+
+@pytest.mark.skipif(ON_GPU, reason="the runner forks, which a process that has used CUDA cannot")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_row_that_crashes_or_hangs_costs_no_other(monkeypatch, tmp_path):
+    rows = bench.ROWS[:4]
+
+    def troubled(row, contenders, settings, announce):
+        announce("fmha", 0.1 if row is rows[1] else 60)
+        [lambda: os._exit(1), lambda: time.sleep(60), lambda: 1 / 0, lambda: None][rows.index(row)]()
+        return Timed(row.group, row.work.name, 1, 1, {"fmha": 1.0}, {"peer": 2.0})
+
+    monkeypatch.setattr(measure, "card", lambda: Card("card", "software", 1, 1))
+    monkeypatch.setattr(measure, "measure", troubled)
+    results = bench.run(rows, {"fmha": bench.ours()}, bench.Settings(), tmp_path / "saved.json")
+    reasons = [row.failures.get("fmha") for row in results.rows]
+    assert reasons == ["the process died", "no answer within 0 s", "ZeroDivisionError: division by zero", None]
+    assert results.rows[3].ratio("fmha") == 2
+    assert Results.load(tmp_path / "saved.json") == results
+
+
+def test_report_from_a_saved_run(tmp_path):
+    rows = [
+        Timed("a&b", "fast", 4e8, 1000, {"fmha": 1.0}, {"slow": 9.0, "best": 8.0}, {"fmha": 2e-3}),
+        Timed("a&b", "slow", 4e8, 8_000_000, {"fmha": 4.0}, {"best": 2.0}, {"fmha": 2e-3}),
+        Timed("a&b", "wrong", 1, 1, {}, {"best": 2.0}, {}, {"fmha": "off"}),
+    ]
+    Results(Card("card", "software", 800, 2500), ["fmha"], 15, rows).save(tmp_path / "saved.json")
+    assert main(arguments().parse_args(["--from", str(tmp_path / "saved.json"), "--out", str(tmp_path)])) == 1
+    report = (tmp_path / "bench.md").read_text(encoding="utf-8")
+    assert "| a&b | 2.000x | 0.500x | 2 of 3 |" in report
+    assert "| fast | 8.000x | 1.0 | 400 | 1 | 50% | 2.0e-03 | best 8.0, slow 9.0 |" in report
+    assert "| slow | 0.500x | 4.0 | 100 | 2000 | 80% |" in report
+    assert "- wrong, fmha: off" in report
+    assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}circle")) == 2

@@ -1,0 +1,74 @@
+"""The custom ops keep torch's rules, and calls compile into one graph."""
+
+import pytest
+import torch
+from support import ON_GPU, floats, ints, normal, qkv
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fmha
+
+# On the CPU, Inductor would spend its time compiling C++ around our ops.
+BACKEND = "inductor" if ON_GPU else "aot_eager"
+
+
+def appended(cache, rows, slots):
+    cache = cache.clone()
+    fmha.append(cache, rows, slots)
+    return cache
+
+
+CALLS = {
+    "attention": lambda: (lambda *x: fmha.attention(*x, window=9, return_lse=True), qkv(batch=1, queries=4)),
+    "sparse_attention": lambda: (fmha.sparse_attention, (normal(1, 1, 8, 512), normal(2, 4, 1, 512), ints([[[5, 2]]]))),
+    "merge": lambda: (fmha.merge, (normal(2, 3, 4, 64), floats(2, 3, 4), floats(4))),
+    "append": lambda: (appended, (normal(2, 4, 1, 64), normal(2, 1, 64), ints([6, 1]))),
+    "dsv4_sparse_fmha": lambda: (
+        lambda *x: fmha.dsv4.dsv4_sparse_fmha(*x, 0.1, 5, True, 2),
+        (normal(2, 4, 64), normal(9, 64), normal(9, 64), floats(2)),
+    ),
+}
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=BACKEND, **options)
+
+
+class OpCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls += [(op, args)] if op.namespace == "fmha" else []
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_compiles_whole_and_passes_opcheck(name):
+    function, inputs = CALLS[name]()
+    torch.testing.assert_close(compiled(function)(*inputs), function(*inputs), atol=0, rtol=0)
+    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda *x: function(*x), tracing_mode="fake")(*inputs)
+    with OpCalls() as seen:
+        graph(*inputs)
+    [(op, arguments)] = seen.calls
+    assert op is getattr(torch.ops.fmha, name).default
+    torch.library.opcheck(op, arguments)
+
+
+def test_one_graph_serves_every_length():
+    def layer(q, k, v):
+        return fmha.dsv4.dsv4_attention(q, k, v, n_comp=k.shape[0] // 2, is_causal=True, sink_bias=0.5) * 2
+
+    function = compiled(layer, dynamic=True)
+    for length, stance in ((9, "default"), (22, "fail_on_recompile")):
+        inputs = normal(2, length - 4, 64), normal(length, 64), normal(length, 64)
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(function(*inputs), layer(*inputs))
+
+
+def test_compiled_call_fills_out():
+    q, k, v = qkv(batch=1, queries=4)
+    out = torch.zeros_like(q)
+    compiled(lambda: fmha.attention(q, k, v, out=out))()
+    assert torch.equal(out, fmha.attention(q, k, v))

@@ -1,0 +1,75 @@
+"""FlashAttention's signatures and conventions."""
+
+import pytest
+import torch
+from support import band, check, expected, floats, ints, normal, paged, qkv
+
+from fmha.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+
+
+@pytest.mark.parametrize(
+    ("causal", "window_size", "left", "right"),
+    [(False, (-1, -1), None, None), (True, (-1, -1), None, 0), (True, (6, 6), 6, 0), (False, (-1, 2), None, 2)],
+)
+def test_dense(causal, window_size, left, right):
+    q, k, v = qkv(queries=24, keys=20)
+    out, lse, _ = flash_attn_func(q, k, v, 0.0, 0.2, causal, window_size, 5.0, return_attn_probs=True)
+    right_out, right_lse = expected(q, k, v, band(24, 20, left, right), scale=0.2, softcap=5.0)
+    check((out, lse.transpose(1, 2)), (right_out, right_lse.where(right_lse.isfinite(), torch.inf)))
+
+
+@pytest.mark.parametrize("in_pages", [False, True])
+def test_varlen(in_pages):
+    q, (_, k, v) = normal(9, 4, 64), qkv(keys=16)
+    packed, table = [torch.cat([x[0, :11], x[1]]) for x in (k, v)], None
+    reference = expected(
+        q[None], packed[0][None], packed[1][None], torch.block_diag(band(2, 11, 99, 0), band(7, 16, 99, 0))
+    )
+    if in_pages:
+        packed, table = [paged(x, 4)[0] for x in (k, v)], paged(k, 4)[1]
+    offsets = ints([0, 2, 9]), ints([0, 11, 27])
+    out, lse, _ = flash_attn_varlen_func(
+        q, *packed, *offsets, 7, 16, causal=True, block_table=table, return_attn_probs=True
+    )
+    check((out[None], lse.T[None]), reference)
+
+
+@pytest.mark.parametrize("layout", ["dense", "indexed", "paged"])
+def test_kvcache_appends_and_attends(layout):
+    (q, new_k, new_v), (_, k, v), lens = qkv(queries=3, keys=3), qkv(keys=16), [2, 13]
+
+    def caches():
+        if layout == "paged":
+            return [paged(x, 4)[0] for x in (k, v)], {"block_table": paged(k, 4)[1]}
+        if layout == "indexed":
+            return [x.flip(0) for x in (k, v)], {"cache_batch_idx": ints([1, 0])}
+        return [x.clone() for x in (k, v)], {}
+
+    cache, options = caches()
+    out = flash_attn_with_kvcache(q, *cache, new_k, new_v, cache_seqlens=ints(lens), causal=True, **options)
+    for b, length in enumerate(lens):
+        k[b, length : length + 3], v[b, length : length + 3] = new_k[b], new_v[b]
+        seen = (x[None, b, : length + 3] for x in (k, v))
+        check(out[None, b], expected(q[None, b], *seen, band(3, length + 3, None, 0)))
+    assert all(map(torch.equal, cache, caches()[0]))
+
+
+def test_a_full_sequence_does_not_spill_into_the_next():
+    (q, new_k, new_v), (_, k, v) = qkv(queries=1, keys=1), qkv(keys=8)
+    before = k.clone()
+    flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=8)
+    assert torch.equal(k, before)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (flash_attn_func, "dropout_p"),
+        (flash_attn_func, "alibi_slopes"),
+        (flash_attn_with_kvcache, "rotary_cos"),
+        (flash_attn_with_kvcache, "cache_leftpad"),
+    ],
+)
+def test_refuses_by_name(function, name):
+    with pytest.raises(NotImplementedError, match=name):
+        function(*qkv(), **{name: 0.1 if name == "dropout_p" else floats(4)})
