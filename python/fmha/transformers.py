@@ -1,6 +1,6 @@
 """Importing this module gives transformers `attn_implementation="fmha"`.
 
-It serves causal, bidirectional and sliding-window layers, padded batches, softcaps and sinks. Any other mask is refused.
+It serves causal, bidirectional and sliding-window layers, padded batches, softcaps and sinks. Other masks are refused.
 """
 
 from collections.abc import Callable

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import ON_GPU, SIMULATOR
 
 import fmha
+from support import ON_GPU, SIMULATOR
 
 
 def pytest_report_header():

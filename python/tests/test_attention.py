@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
-from support import DEVICE, band, check, expected, floats, ints, normal, paged, qkv, scores
 
 import fmha
+from support import DEVICE, band, check, expected, floats, ints, normal, paged, qkv, scores
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from support import DEVICE, ON_GPU
 
 import bench
 import fmha
@@ -14,6 +13,7 @@ from bench import dense, measure, v4
 from bench.__main__ import arguments, main
 from bench.reference import TOLERANCE, Expected
 from bench.results import Card, Results, Timed
+from support import DEVICE, ON_GPU
 
 SMALL = [
     dense.Dense("causal", 64, 1, 40, 2, 1),

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import ON_GPU, floats, ints, normal, qkv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmha
+from support import ON_GPU, floats, ints, normal, qkv
 
 # On the CPU, Inductor would spend its time compiling C++ around our ops.
 BACKEND = "inductor" if ON_GPU else "aot_eager"

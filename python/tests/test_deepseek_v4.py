@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
-from support import DEVICE, check, ints
 
 import fmha
+from support import DEVICE, check, ints
 
 modeling = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
 

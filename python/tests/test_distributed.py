@@ -5,10 +5,10 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from support import SIMULATOR, band, check, expected, floats, qkv
 
 import fmha
 import fmha.distributed
+from support import SIMULATOR, band, check, expected, floats, qkv
 
 
 def rank_main(rank, store):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import DEVICE, check, expected, floats, normal
 
 from fmha import dsv4
+from support import DEVICE, check, expected, floats, normal
 
 
 def reference(q, k, v, n_comp=0, swa_len=None, is_causal=False, sink_bias=0.0):

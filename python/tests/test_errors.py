@@ -4,9 +4,9 @@ import contextvars
 
 import pytest
 import torch
-from support import ints, normal, qkv
 
 import fmha
+from support import ints, normal, qkv
 
 
 @pytest.mark.parametrize(

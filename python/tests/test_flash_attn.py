@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import band, check, expected, floats, ints, normal, paged, qkv
 
 from fmha.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from support import band, check, expected, floats, ints, normal, paged, qkv
 
 
 @pytest.mark.parametrize(

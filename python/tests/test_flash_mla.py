@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICE, band, check, expected, expected_gathered, floats, ints, needs_gpu, normal, paged, v4_pool
 
 from bench.reference import v4_rows
 from fmha.compat import flash_mla as ours
+from support import DEVICE, band, check, expected, expected_gathered, floats, ints, needs_gpu, normal, paged, v4_pool
 
 SCALE = 0.05
 

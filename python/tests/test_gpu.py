@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from support import DEVICE, check, expected, ints, needs_gpu, paged, qkv
 
 import fmha
+from support import DEVICE, check, expected, ints, needs_gpu, paged, qkv
 
 pytestmark = needs_gpu
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DEVICE, band, check, expected
 
 import fmha
+from support import DEVICE, band, check, expected
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = (0, 3, 15, 29)

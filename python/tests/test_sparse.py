@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICE, band, check, expected, expected_gathered, floats, ints, normal, paged, v4_pool
 
 import fmha
 from bench.reference import v4_rows
+from support import DEVICE, band, check, expected, expected_gathered, floats, ints, normal, paged, v4_pool
 
 
 def indices(among, *shape):
