@@ -86,13 +86,14 @@ fn named_barrier(d: &mut Decoder) -> Result<Action> {
 }
 
 fn cluster_barrier(d: &mut Decoder) -> Result<Action> {
-    d.ignore(&["release", "relaxed", "acquire"]);
+    let relaxed = d.any(&["release", "relaxed", "acquire"]) == Some("relaxed");
     if d.one_of(&["arrive", "wait"])? == "arrive" {
-        return effect(|cluster| {
+        return effect(move |cluster| {
+            let warps = cluster.warps.len();
             let warp = &mut cluster.warps[cluster.current];
             let earlier = warp.cluster_phase.replace(cluster.barrier.phase);
             ensure!(earlier.is_none(), Barrier, "a second arrival at the cluster barrier, with no wait between");
-            warp.release(&mut cluster.barrier.gathering);
+            warp.arrive(&mut cluster.barrier.gathering, relaxed, warps);
             cluster.signals += 1;
             cluster.open_cluster_barrier();
             Ok(())

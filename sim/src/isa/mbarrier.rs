@@ -7,7 +7,7 @@ use crate::machine::{Cluster, Poll, Space, lanes};
 use crate::ptx::{Address, Decoder};
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
-    ordering(d);
+    let relaxed = ordering(d) == Some("relaxed");
     d.require(&["b64"])?;
     let space = space(d);
     match d.one_of(&["init", "inval", "arrive", "expect_tx", "try_wait", "test_wait"])? {
@@ -35,8 +35,8 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
                 })
             })
         }
-        "arrive" => arrive(d, space),
-        _ => wait(d, space),
+        "arrive" => arrive(d, space, relaxed),
+        _ => wait(d, space, relaxed),
     }
 }
 
@@ -46,7 +46,7 @@ impl Cluster<'_> {
     }
 }
 
-fn arrive(d: &mut Decoder, space: Space) -> Result<Action> {
+fn arrive(d: &mut Decoder, space: Space, relaxed: bool) -> Result<Action> {
     // The state that it returns serves only waits without `.parity`, which are not modelled.
     let (expects, _state, address, operand) =
         (d.has("expect_tx"), d.destination()?, d.address()?, d.optional_source()?);
@@ -56,7 +56,8 @@ fn arrive(d: &mut Decoder, space: Space) -> Result<Action> {
             let barrier = cluster.mbarrier_operand(space, address, lane)?;
             if last.replace(barrier) != Some(barrier) {
                 cluster.note_remote_arrival(barrier);
-                cluster.warps[cluster.current].release(&mut cluster.mbarriers[barrier].gathering);
+                let warps = cluster.warps.len();
+                cluster.warps[cluster.current].arrive(&mut cluster.mbarriers[barrier].gathering, relaxed, warps);
             }
             let operand = operand.map_or(1, |operand| cluster.word(operand, lane));
             let (arrivals, bytes) = if expects { (1, operand.into()) } else { (operand, 0) };
@@ -66,7 +67,7 @@ fn arrive(d: &mut Decoder, space: Space) -> Result<Action> {
     })
 }
 
-fn wait(d: &mut Decoder, space: Space) -> Result<Action> {
+fn wait(d: &mut Decoder, space: Space, relaxed: bool) -> Result<Action> {
     d.require(&["parity"])?;
     let (destination, address, parity, _time_limit) =
         (d.destination()?, d.address()?, d.source()?, d.optional_source()?);
@@ -83,8 +84,11 @@ fn wait(d: &mut Decoder, space: Space) -> Result<Action> {
             if last.replace(operands) != Some(operands) {
                 ensure!(operands.0.cta == cluster.rank(), Barrier, "only a CTA's own mbarriers can be waited for");
                 ensure!(operands.1 < 2, Barrier, "a parity of {} is neither 0 nor 1", operands.1);
-                passed =
-                    poll(cluster, Poll { pc: cluster.pc, barrier: cluster.mbarrier(operands.0)?, parity: operands.1 });
+                passed = poll(
+                    cluster,
+                    Poll { pc: cluster.pc, barrier: cluster.mbarrier(operands.0)?, parity: operands.1 },
+                    relaxed,
+                );
             }
             results[lane] = passed.into();
         }
@@ -94,10 +98,14 @@ fn wait(d: &mut Decoder, space: Space) -> Result<Action> {
     })
 }
 
-fn poll(cluster: &mut Cluster, poll: Poll) -> bool {
+fn poll(cluster: &mut Cluster, poll: Poll, relaxed: bool) -> bool {
+    let warps = cluster.warps.len();
     let (barrier, warp) = (&cluster.mbarriers[poll.barrier], &mut cluster.warps[cluster.current]);
     let passed = barrier.phase % 2 != poll.parity;
-    if passed {
+    if passed && relaxed {
+        warp.observed.join(&barrier.ended);
+        warp.clock.join(&barrier.ended.without_memory(warps));
+    } else if passed {
         warp.clock.join(&barrier.ended);
     } else if warp.polls.contains(&poll) {
         return false;

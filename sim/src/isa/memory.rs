@@ -7,14 +7,14 @@ use crate::fault::{Result, ensure, fault};
 use crate::machine::{Cluster, PARAM_WINDOW, Place, Reg, SHARED_WINDOW, Shared, Space, Use, lanes};
 use crate::ptx::Decoder;
 
-/// Scopes and orderings are not told apart: every synchronising access acquires and releases.
 const ORDERINGS: &[&str] = &["volatile", "relaxed", "acquire", "release", "acq_rel", "sc"];
+/// Scopes are not told apart.
 const SCOPES: &[&str] = &["cta", "cluster", "gpu", "sys"];
 
-/// Takes the memory ordering and scope, and says whether there was an ordering.
-pub(super) fn ordering(d: &mut Decoder) -> bool {
+/// Takes the memory ordering and scope.
+pub(super) fn ordering<'a>(d: &mut Decoder<'a, '_>) -> Option<&'a str> {
     d.ignore(SCOPES);
-    d.any(ORDERINGS).is_some()
+    d.any(ORDERINGS)
 }
 
 /// Takes the next state space.
@@ -73,6 +73,7 @@ impl Data {
     }
 }
 
+/// Atomic and volatile accesses all acquire and release, as if they were to one address.
 impl Cluster<'_> {
     fn acquire_flags(&mut self) {
         self.warps[self.current].clock.join(&self.flags);
@@ -84,7 +85,7 @@ impl Cluster<'_> {
 }
 
 pub(super) fn load(d: &mut Decoder) -> Result<Action> {
-    let (strong, space, regs, address) = (ordering(d), space(d), d.destinations()?, d.address()?);
+    let (strong, space, regs, address) = (ordering(d).is_some(), space(d), d.destinations()?, d.address()?);
     let (data, kind) = (Data::new(d, regs)?, if strong { Use::Atomic } else { Use::Read });
     cache_hints(d)?;
     effect(move |cluster| {
@@ -109,7 +110,7 @@ pub(super) fn load(d: &mut Decoder) -> Result<Action> {
 }
 
 pub(super) fn store(d: &mut Decoder) -> Result<Action> {
-    let (strong, space, address, regs) = (ordering(d), space(d), d.address()?, d.sources()?);
+    let (strong, space, address, regs) = (ordering(d).is_some(), space(d), d.address()?, d.sources()?);
     let (data, kind) = (Data::new(d, regs)?, if strong { Use::Atomic } else { Use::Write });
     cache_hints(d)?;
     effect(move |cluster| {
@@ -183,10 +184,8 @@ pub(super) fn mapa(d: &mut Decoder) -> Result<Action> {
 }
 
 pub(super) fn fence(d: &mut Decoder) -> Result<Action> {
-    ordering(d);
-    d.ignore(&["gl", "mbarrier_init"]);
     if !d.has("proxy") {
-        return nothing();
+        return memory_fence(d);
     }
     d.require(&["async"])?;
     if space(d) == Space::Global {
@@ -194,6 +193,24 @@ pub(super) fn fence(d: &mut Decoder) -> Result<Action> {
     }
     effect(|cluster| {
         cluster.fence_proxy();
+        Ok(())
+    })
+}
+
+fn memory_fence(d: &mut Decoder) -> Result<Action> {
+    let ordering = ordering(d);
+    let (acquires, releases) = (ordering != Some("release"), ordering != Some("acquire"));
+    // Only shared memory is checked, so a fence that is restricted to it counts in full.
+    d.ignore(&["gl", "mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
+    effect(move |cluster| {
+        let warp = cluster.warp();
+        if acquires {
+            warp.clock.join(&warp.observed);
+        }
+        if releases {
+            warp.releasable.clone_from(&warp.clock);
+            warp.tick();
+        }
         Ok(())
     })
 }

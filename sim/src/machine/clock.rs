@@ -15,9 +15,11 @@ pub(crate) enum Stream {
     TensorLoad,
     /// `tcgen05.st`.
     TensorStore,
+    /// Arrivals at the mbarriers of other CTAs.
+    Arrival,
 }
 
-pub(crate) const STREAMS: usize = 6;
+pub(crate) const STREAMS: usize = 7;
 
 /// A stream of some warp. After all of those come the earlier launch, and then the mbarriers, which count phases.
 pub(crate) type Agent = usize;
@@ -26,6 +28,11 @@ impl Stream {
     pub fn of(self, warp: usize) -> Agent {
         warp * STREAMS + self as usize
     }
+}
+
+/// Whether a warp's stream uses the generic proxy.
+pub(super) fn is_generic(stream: Agent) -> bool {
+    stream % STREAMS <= Stream::Copy as usize
 }
 
 /// How much of one agent's work is known to be over.
@@ -62,6 +69,13 @@ impl Clock {
         if let Some(known) = self.0.get_mut(agent) {
             known.fenced = known.done;
         }
+    }
+
+    /// The part that concerns the streams from `Bulk` on, in a cluster of so many warps. Their completion has waits and
+    /// fences of its own, so a relaxed signal passes it on.
+    pub fn without_memory(&self, warps: usize) -> Clock {
+        let kept = |(agent, known): (Agent, &Known)| if is_generic(agent) { Known::default() } else { *known };
+        Clock(self.0.iter().enumerate().take(warps * STREAMS).map(kept).collect())
     }
 
     pub fn join(&mut self, other: &Clock) {

@@ -85,8 +85,11 @@ impl Cluster<'_> {
 
     /// Remembers an arrival from another CTA, which the barrier's own CTA must outlive.
     pub fn note_remote_arrival(&mut self, barrier: usize) {
-        let (owner, access) = (self.mbarriers[barrier].at.cta, self.access(Use::Atomic, Stream::Generic));
+        let owner = self.mbarriers[barrier].at.cta;
         if owner != self.rank() {
+            self.warp().issue(Stream::Arrival);
+            let access = self.access(Use::Atomic, Stream::Arrival);
+            self.warp().clock.advance(access.agent(), access.time);
             self.ctas[owner].remote_arrivals.insert(access.warp, (self.mbarriers[barrier].at.offset, access));
         }
     }

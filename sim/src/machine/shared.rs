@@ -1,6 +1,6 @@
 //! Address spaces, and checked access to shared memory.
 
-use super::clock::{Agent, STREAMS, Stream};
+use super::clock::{Agent, STREAMS, Stream, is_generic};
 use super::shadow::{Access, Hazard, Use};
 use super::{Cluster, Warp};
 use crate::fault::{Result, ensure, fault};
@@ -116,7 +116,7 @@ impl Cluster<'_> {
             if known.done < old.time || old.kind == Use::Barrier {
                 return Some(Hazard::Unordered);
             }
-            let generic = old.agent() < streams && old.agent() % STREAMS <= Stream::Copy as usize;
+            let generic = old.agent() < streams && is_generic(old.agent());
             (needs_fence && generic && old.kind != Use::Read && known.fenced < old.time)
                 .then_some(Hazard::Unfenced("fence.proxy.async"))
         };

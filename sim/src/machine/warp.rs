@@ -75,6 +75,10 @@ pub(crate) struct Warp {
     pub polls: Vec<Poll>,
     pub polled_at: u64,
     pub clock: Clock,
+    /// `clock` at the last release fence, which is what a relaxed arrival passes on.
+    pub releasable: Clock,
+    /// What relaxed waits have seen, which the next acquire fence adds to `clock`.
+    pub observed: Clock,
     /// `clock` at the last `tcgen05.fence::after_thread_sync`.
     pub tensor_clock: Clock,
     /// Each stream's latest time.
@@ -106,6 +110,8 @@ impl Warp {
             polls: vec![],
             polled_at: 0,
             clock: Clock::default(),
+            releasable: Clock::default(),
+            observed: Clock::default(),
             tensor_clock: Clock::default(),
             issued: [0; STREAMS],
             groups: Default::default(),
@@ -140,6 +146,16 @@ impl Warp {
     pub fn release(&mut self, into: &mut Clock) {
         into.join(&self.clock);
         self.tick();
+    }
+
+    /// The same for an arrival that may be `relaxed`, in a cluster of so many `warps`.
+    pub fn arrive(&mut self, into: &mut Clock, relaxed: bool, warps: usize) {
+        if relaxed {
+            into.join(&self.releasable);
+            into.join(&self.clock.without_memory(warps));
+        } else {
+            self.release(into);
+        }
     }
 
     /// What is known once all that the stream has issued is over.

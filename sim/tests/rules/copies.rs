@@ -160,3 +160,16 @@ fn a_cta_must_outlive_its_peers_accesses() {
         kernel.reports(("barrier.cluster.arrive; barrier.cluster.wait; ret;", ""), Race, "exit");
     }
 }
+
+#[test]
+fn relaxed_signals_need_fences() {
+    let body = "@%first mbarrier.init.shared.b64 [%bar], 1; bar.sync 0; @!%first bra READ;
+        st.shared.u32 [%smem], 7; fence.release.sync_restrict::shared::cta.cluster;
+        mbarrier.arrive.relaxed.cluster.shared.b64 _, [%bar];
+        READ: mbarrier.try_wait.parity.relaxed.cluster.shared.b64 %p0, [%bar], 0; @!%p0 bra READ;
+        fence.acquire.sync_restrict::shared::cluster.cluster; ld.shared.u32 %r0, [%smem]; st.u32 [%out], %r0;";
+    let kernel = Kernel { body, ..LOAD };
+    kernel.gives(|_| 7);
+    kernel.reports(("fence.release", "fence.acquire"), Race, "st.shared");
+    kernel.reports(("fence.acquire", "fence.release"), Race, "st.shared");
+}
