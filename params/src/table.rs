@@ -24,6 +24,8 @@ const SM90: &[Family] = &[
     Family::Sm90Attention(tiles([256, 256], 2, 64, 80, 2)),
     Family::Sm90Wide(tiles([512, 512], 1, 64, 64, 3)),
     Family::Sm90Wide(tiles([576, 512], 1, 64, 64, 2)),
+    Family::Sm90WideGathered(512),
+    Family::Sm90WideGathered(576),
     Family::Sm90Attention(products(tiles([128, 128], 2, 64, 128, 2))),
     Family::Combine,
     Family::Merge,

@@ -114,6 +114,8 @@ pub enum Family {
     Sm90Attention(Tiling),
     /// Hopper attention for values of 512 channels.
     Sm90Wide(Tiling),
+    /// The same over gathered keys of exactly this many channels.
+    Sm90WideGathered(u32),
     /// Joins the pieces of tiles whose keys were split.
     Combine,
     /// Joins normalised results over disjoint keys.
@@ -139,6 +141,7 @@ impl Family {
         match self {
             Self::Sm90Attention(_) => "attention",
             Self::Sm90Wide(_) => "wide",
+            Self::Sm90WideGathered(_) => "wide_gathered",
             Self::Combine => "combine",
             Self::Merge => "merge",
             Self::Append => "append",
@@ -155,7 +158,15 @@ impl Family {
 
     /// What it can do, if it is attention over gathered keys.
     pub const fn gathering(self) -> Option<Gathering> {
-        None
+        match self {
+            Self::Sm90WideGathered(qk_dim) => Some(wide::gathering(qk_dim)),
+            _ => None,
+        }
+    }
+
+    /// Whether it takes gathered keys that are narrower than its tile.
+    pub const fn pads_gathered_keys(self) -> bool {
+        !matches!(self, Self::Sm90WideGathered(_))
     }
 
     /// Whether it can run in [`Order::Paired`](crate::schedule::Order::Paired).
@@ -174,6 +185,7 @@ impl Family {
         match self {
             Self::Sm90Attention(tiling) => sm90::footprint(tiling),
             Self::Sm90Wide(tiling) => wide::footprint(tiling.qk_dim),
+            Self::Sm90WideGathered(qk_dim) => wide::footprint(qk_dim),
             Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 1 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
         }
@@ -197,9 +209,10 @@ pub struct Variant {
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}_{}_{}", self.arch.name(), self.family.name(), self.element.name())?;
-        match self.family.tiling() {
-            Some(tiling) => write!(f, "_{tiling}"),
-            None => Ok(()),
+        match (self.family.tiling(), self.family.gathering()) {
+            (Some(tiling), _) => write!(f, "_{tiling}"),
+            (_, Some(shape)) => write!(f, "_d{}_m{}_n{}", shape.qk_dim, shape.rows, shape.keys),
+            _ => Ok(()),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Threads and shared memory of the Hopper kernels for values of 512 channels.
 
+use crate::gathered::Gathering;
 use crate::layout::tile_bytes;
 use crate::sm90::SHARED_LIMIT;
 use crate::variant::Footprint;
@@ -10,8 +11,10 @@ pub const KEYS: u32 = 64;
 pub const REGISTER_CHANNELS: u32 = 448;
 /// A stage: 512 channels, and a slab for 64 more that the weights take over.
 pub const STAGE_BYTES: u32 = tile_bytes(KEYS, 576);
-/// What goes with a stage: its barriers, and each row's rescale factor, maximum and sum.
-pub const NOTE_BYTES: u32 = 64 + 3 * 4 * KEYS;
+/// What goes with a stage: its barriers, which of its keys exist, and each row's rescale factor.
+pub const NOTE_BYTES: u32 = 64 + 4 * KEYS;
+/// The maximum and the sum of each row of a tile.
+pub const TOTALS_BYTES: u32 = 8 * KEYS;
 /// Slots in the queue of work.
 pub const WORK_SLOTS: u32 = 8;
 /// A slot: a barrier and the work.
@@ -26,6 +29,8 @@ pub struct SharedPlan {
     pub query_rest: u32,
     /// The stages' notes.
     pub notes: u32,
+    /// The totals of two tiles.
+    pub totals: u32,
     /// The queue of work.
     pub works: u32,
 }
@@ -37,7 +42,8 @@ impl SharedPlan {
         let stages = (SHARED_LIMIT - rest_bytes) / STAGE_BYTES;
         let query_rest = stages * STAGE_BYTES;
         let notes = query_rest + rest_bytes;
-        Self { stages, query_rest, notes, works: notes + stages * NOTE_BYTES }
+        let totals = notes + stages * NOTE_BYTES;
+        Self { stages, query_rest, notes, totals, works: totals + 2 * TOTALS_BYTES }
     }
 }
 
@@ -46,4 +52,20 @@ pub const fn footprint(qk_dim: u32) -> Footprint {
     let shared_bytes = SharedPlan::new(qk_dim).works + WORK_SLOTS * WORK_SLOT_BYTES;
     assert!(shared_bytes <= SHARED_LIMIT);
     Footprint { threads: 3 * 128, shared_bytes, ctas_per_sm: 1 }
+}
+
+/// What the kernel for gathered keys of `qk_dim` channels can do.
+pub const fn gathering(qk_dim: u32) -> Gathering {
+    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [2300, 2500] } else { [3000, 3400] };
+    Gathering {
+        qk_dim,
+        rows: 64,
+        keys: KEYS,
+        cluster: 1,
+        packs_tokens: true,
+        takes_maps: true,
+        plain_clocks: Some(plain),
+        fp8_clocks: Some(fp8),
+        tile_clocks: 3000,
+    }
 }

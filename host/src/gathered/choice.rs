@@ -63,7 +63,10 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     /// `None` if the kernel cannot run it.
     fn new(problem: &'a Problem, (pool, extra): Pools, family: Family, target: Target) -> Option<Self> {
-        let shape = family.gathering().filter(|shape| shape.qk_dim as usize >= problem.head_dim)?;
+        let shape = family.gathering()?;
+        if (shape.qk_dim as usize).checked_sub(problem.head_dim)? > 0 && !family.pads_gathered_keys() {
+            return None;
+        }
         let pools = || [Some(pool), extra].into_iter().flatten();
         let clocks = |pool: Pool| if pool.format == Format::Plain { shape.plain_clocks } else { shape.fp8_clocks };
         let block_clocks = pools().try_fold(0, |most, pool| Some(clocks(pool)?.max(most)))?;

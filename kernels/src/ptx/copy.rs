@@ -25,6 +25,20 @@ pub unsafe fn start_or_zero(condition: bool, to: u32, from: u64) {
     }
 }
 
+/// Like [`start_or_zero`], for 4 or 8 `BYTES`.
+///
+/// # Safety
+/// Likewise.
+pub unsafe fn start_short_or_zero<const BYTES: u32>(condition: bool, to: u32, from: u64) {
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe {
+        ordered!(
+            "{{ .reg .pred p; setp.eq.u32 p, {}, 0; cp.async.ca.shared.global [{}], [{}], {}, p; }}",
+            in(reg32) u32::from(condition), in(reg32) to, in(reg64) from, const BYTES
+        )
+    }
+}
+
 /// Closes this thread's batch of copies, which may be empty.
 pub fn commit() {
     // SAFETY: it touches no memory.

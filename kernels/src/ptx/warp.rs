@@ -53,6 +53,11 @@ pub fn any(condition: bool) -> bool {
     any != 0
 }
 
+/// One bit for each lane in which `condition` holds.
+pub fn ballot(condition: bool) -> u32 {
+    collective!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.ballot.b32 {0}, p, -1; }}", in(reg32) u32::from(condition))
+}
+
 /// Waits for all lanes, and orders their memory accesses.
 pub fn sync() {
     // SAFETY: it touches no memory.

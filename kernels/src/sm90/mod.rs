@@ -4,5 +4,5 @@
 mod attention;
 pub mod mma;
 pub mod output;
-#[cfg(family = "wide")]
+#[cfg(any(family = "wide", family = "wide_gathered"))]
 mod wide;

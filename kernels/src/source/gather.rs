@@ -13,13 +13,16 @@ use crate::ptx::global;
 pub struct Lookup(u32);
 
 impl Lookup {
+    /// That of a row which does not exist.
+    pub const NONE: Self = Self(u32::MAX);
+
     /// Looks up row `row` of a block of `work`, which holds these `entries` of `pool`.
     pub fn fetch(call: &Gathered, pool: &Pool, work: &Work, entries: Span, row: u32) -> Self {
         let entry = entries.start + row;
         let index = if call.is_listed() { entry } else { pool.page_size.divide(entry)[0] };
         let address = call.table_row(pool, work) + 4 * u64::from(index);
         // SAFETY: a block's entries lie within the capacity of the table's row.
-        Self(unsafe { global::load_or(entry < entries.end, address, u32::MAX) })
+        Self(unsafe { global::load_or(entry < entries.end, address, Self::NONE.0) })
     }
 
     /// Where that row lies. One that does not exist must not be read: it counts as zeros, and its score is masked.

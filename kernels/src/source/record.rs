@@ -12,16 +12,29 @@ pub fn power_of_two(biased: u32) -> f32 {
 ///
 /// They are exact where the scale is a power of two, and else correctly rounded. Lanes may diverge inside.
 pub fn decode<const N: usize, const PAIRS: usize>(words: [u32; N], scale: f32) -> [u32; PAIRS] {
-    const { assert!(PAIRS == 2 * N) };
-    let pair = |i: usize, factor| fp8::pair_times(words[i / 2], [[0, 1], [2, 3]][i % 2], factor);
-    // A scale that is a bf16, positive and below 256, can join the multiplication that is needed anyway.
-    if scale.to_bits() << 16 == 0 && scale.to_bits() < 256f32.to_bits() {
-        let factor = (scale * f32::from_bits(UNIT << 16)).to_bits() >> 16;
-        return core::array::from_fn(|i| pair(i, factor));
+    if is_simple(scale) {
+        return decode_simple(words, scale);
     }
     core::hint::cold_path();
-    core::array::from_fn(|i| {
-        let [low, high] = math::unpack(pair(i, UNIT));
-        math::pack(low * scale, high * scale)
-    })
+    decode_any(words, scale)
+}
+
+/// Whether a scale is a bf16, positive and below 256, so that it can join the multiplication that is needed anyway.
+pub fn is_simple(scale: f32) -> bool {
+    (scale.to_bits() << 16 == 0) & (scale.to_bits() < 256f32.to_bits())
+}
+
+/// [`decode`] for a scale that [`is_simple`], with no branch.
+pub fn decode_simple<const N: usize, const PAIRS: usize>(words: [u32; N], scale: f32) -> [u32; PAIRS] {
+    pairs_times(words, (scale * f32::from_bits(UNIT << 16)).to_bits() >> 16)
+}
+
+/// [`decode`] the slow way, with no branch.
+pub fn decode_any<const N: usize, const PAIRS: usize>(words: [u32; N], scale: f32) -> [u32; PAIRS] {
+    pairs_times(words, UNIT).map(math::unpack).map(|[low, high]| math::pack(low * scale, high * scale))
+}
+
+fn pairs_times<const N: usize, const PAIRS: usize>(words: [u32; N], factor: u32) -> [u32; PAIRS] {
+    const { assert!(PAIRS == 2 * N) };
+    core::array::from_fn(|i| fp8::pair_times(words[i / 2], [[0, 1], [2, 3]][i % 2], factor))
 }

@@ -2,24 +2,20 @@
 
 use fmha_params::Span;
 use fmha_params::args::{Args, Maps, Storage};
-use fmha_params::layout::ROW_BYTES;
-pub use fmha_params::schedule::Work;
-use fmha_params::schedule::{Order, Walk};
-use fmha_params::scoring::Units;
+use fmha_params::schedule::Order;
 
+use super::half::Output;
 use super::scorer::Scores;
 use super::stage::{Arrivals, Side, Stage};
-use super::{HAS_TAIL, KEYS, works};
-use crate::epilogue::{Row, Target};
+use super::works::{Item, Items};
+use super::{KEYS, load_query, rows};
 use crate::fragment::Quad;
-use crate::ptx::tma::{Map, Reuse};
-use crate::ptx::{cta, warp};
+use crate::ptx::tma::Map;
+use crate::ptx::warp;
 use crate::ring::Held;
-pub use crate::schedule::SharedWork;
-use crate::schedule::{ThisWarp, start_walk};
+use crate::schedule::SharedWork;
 use crate::scores;
-use crate::softmax::Totals;
-use crate::source::tma::{BlockLoader, panel_box};
+use crate::source::tma::BlockLoader;
 
 pub const QK_DIM: u32 = crate::VARIANT.family.tiling().unwrap().qk_dim;
 
@@ -31,11 +27,20 @@ crate::entry!(|maps: &Maps, args: Args| super::run(Call { maps, args: &args }));
 /// The kernel's parameters.
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
-    maps: &'a Maps,
+    pub maps: &'a Maps,
     args: &'a Args,
 }
 
 impl<'a> Call<'a> {
+    pub fn args(self) -> &'a Args {
+        self.args
+    }
+
+    /// What the schedule is made from.
+    pub fn scheduled(self) -> &'a Args {
+        self.args
+    }
+
     /// How many CTAs share the loads of K and V.
     pub fn ctas(self) -> u32 {
         if crate::VARIANT.family.shares_loads() && self.args.schedule.order == Order::Paired { 2 } else { 1 }
@@ -46,108 +51,62 @@ impl<'a> Call<'a> {
         self.args.v.storage != Storage::SameAsKeys
     }
 
-    pub fn units(self) -> &'a Units {
-        &self.args.units
-    }
-
-    fn rows(self) -> [Row; 2] {
-        Quad::rows().map(|row| Row::new(&self.args.schedule, 0, cta::thread() / 32 % 4 * 16 + row))
+    /// A stage is full after one arrival for each group of slabs, and empty after one from each warp that read it.
+    pub fn arrivals(self, side: Side) -> Arrivals {
+        Arrivals { full: 1 + u32::from(side.has_tail()), empty: 4 * (self.ctas() + u32::from(side.has_tail())) }
     }
 }
 
-/// The right half loads the ninth slab too, and must first know that the left one has done with the weights in it.
-pub fn arrivals(call: Call) -> Arrivals {
-    let (tail, readers) = (u32::from(HAS_TAIL), 4 * call.ctas());
-    Arrivals { full: [1, 1 + tail], empty: [readers, readers + 4 * tail] }
-}
-
-pub struct Schedule(Walk);
-
-impl Schedule {
-    pub fn new(call: Call) -> Self {
-        Self(start_walk(call.args, KEYS))
-    }
-
-    pub fn next(&mut self, call: Call) -> Work {
-        self.0.next(call.args, ThisWarp)
-    }
-}
-
-/// A half's place among the items that it has yet to load.
+/// Loads one half of each item.
 pub struct Loader<'a> {
     call: Call<'a>,
     side: Side,
-    tile: u32,
-    item: u32,
+    items: Items,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(call: Call<'a>, side: Side) -> Self {
         Map::new(&call.maps.q).warm();
         Map::new(&call.maps.k.run).warm();
-        Self { call, side, tile: 0, item: 0 }
+        Self { call, side, items: Items::default() }
     }
 
-    /// Gives a stage back for this warp, and loads the next item into it once all its readers have.
-    pub fn refill(&mut self, stage: Stage) {
+    /// The next item that this warp must load.
+    pub fn prepare(&mut self) -> Option<Item> {
+        if is_loading_warp() { self.items.next(self.call) } else { None }
+    }
+
+    /// Gives a stage back for this warp. The one that loads waits until all its readers have.
+    pub fn release(&self, stage: Stage) {
         warp::sync();
         Held { buffer: (), empty: stage.empty(self.side) }.release_to(self.call.ctas());
-        if HAS_TAIL {
-            stage.empty(Side::RIGHT).arrive_if((self.side == Side::LEFT) & (warp::lane() == 0));
-        }
-        if warp::index().is_multiple_of(4) {
+        stage.release_tail(self.side);
+        if is_loading_warp() {
             stage.wait_until_empty(self.side);
         }
-        self.fill(stage);
     }
 
-    /// Loads the next item, if there is one.
-    pub fn fill(&mut self, stage: Stage) {
-        if !warp::index().is_multiple_of(4) {
-            return;
-        }
-        let blocks = works::wait(self.tile);
-        if blocks.is_empty() {
-            return;
-        }
-        let (work, shift) = (works::of(self.tile).read(), u32::from(self.call.has_own_values()));
-        if self.item == 0 {
-            self.load_query(&work, stage);
+    pub fn fill(&self, item: Option<Item>, stage: Stage) {
+        let Some(item) = item else { return };
+        let (Call { maps, args }, work, full) = (self.call, item.work.read(), stage.full(self.side));
+        if item.index == 0 {
+            load_query(self.call, &work, stage, self.side);
         } else {
-            self.load_block(&work, blocks.start + ((self.item - 1) >> shift), (self.item - 1) & shift == 1, stage);
+            let shift = u32::from(self.call.has_own_values());
+            let (block, is_values) = (item.first_block + ((item.index - 1) >> shift), (item.index - 1) & shift == 1);
+            let loader =
+                if is_values { BlockLoader::values(maps, args) } else { BlockLoader::keys(maps, args, shift == 0) };
+            loader.starting_at(self.side.first_slab()).load(&work, block, stage.half(self.side), full);
+            if self.side.has_tail() {
+                loader.starting_at(8).load(&work, block, stage.ninth_slab(), full);
+            }
         }
         warp::sync();
-        let is_last = self.item == blocks.len() << shift;
-        (self.tile, self.item) = if is_last { (self.tile + 1, 0) } else { (self.tile, self.item + 1) };
     }
+}
 
-    fn has_tail(&self) -> bool {
-        HAS_TAIL && self.side == Side::RIGHT
-    }
-
-    fn load_query(&self, work: &Work, stage: Stage) {
-        let (Call { maps, args }, full, lane) = (self.call, stage.full(self.side), warp::lane());
-        let slab_bytes = args.schedule.panel_tokens * args.schedule.tile_heads * ROW_BYTES;
-        full.expect_if(lane == 0, 4 * slab_bytes);
-        full.expect_if(self.has_tail() & (lane == 0), slab_bytes);
-        if lane < 4 + u32::from(self.has_tail()) {
-            let slab = self.side.first_slab() + lane;
-            Map::new(&maps.q).load(panel_box(args, work, 0, slab), stage.tile().slab_row(slab, 0), full, Reuse::Never);
-        }
-    }
-
-    fn load_block(&self, work: &Work, block: u32, is_values: bool, stage: Stage) {
-        let (Call { maps, args }, full) = (self.call, stage.full(self.side));
-        let loader = if is_values {
-            BlockLoader::values(maps, args)
-        } else {
-            BlockLoader::keys(maps, args, !self.call.has_own_values())
-        };
-        loader.starting_at(self.side.first_slab()).load(work, block, stage.half(self.side), full);
-        if self.has_tail() {
-            loader.starting_at(8).load(work, block, stage.ninth_slab(), full);
-        }
-    }
+fn is_loading_warp() -> bool {
+    warp::index().is_multiple_of(4)
 }
 
 /// What the scorer keeps of a tile's mask.
@@ -161,23 +120,14 @@ impl Masks {
         Self { unmasked: Span { start: warp::uniform(blocks.start), end: warp::uniform(blocks.end) } }
     }
 
-    /// Makes a block's dot products ready for the softmax.
+    /// Hides the scores of the keys that a row does not see.
     pub fn apply(&self, call: Call, scores: &mut Scores, work: SharedWork, block: u32, _keys: Stage) {
-        if call.args.units.explicit {
-            core::hint::cold_path();
-            let work = work.read();
-            let heads = call.rows().map(|row| work.head + row.head);
-            scores::score::<Quad, _, _>(scores, call.args, block * KEYS, work.kv_head, heads);
-        }
         if !self.unmasked.contains(block) {
             let view = work.read().view;
-            scores::mask::<Quad, _, _>(scores, block * KEYS, call.rows().map(|row| view.keys(row.token)));
+            scores::mask::<Quad, _, _>(scores, block * KEYS, rows(call).map(|row| view.keys(row.token)));
         }
     }
 }
 
-/// Concludes the thread's two rows.
-pub fn targets(call: Call, work: SharedWork, totals: [Totals; 2], leader: bool) -> [Target; 2] {
-    let (work, rows) = (work.read(), call.rows());
-    [0, 1].map(|row| Target::of_work(call.args, &work, rows[row], totals[row], leader))
-}
+/// Dense attention does nothing more to a finished output.
+pub fn conclude(_call: Call, _output: &mut Output, _work: SharedWork, _side: Side) {}

@@ -1,75 +1,50 @@
 //! A warpgroup that owns 256 channels: it sums them with the scorer's weights, stores them, and in between loads them.
 
-use super::source::{self, Call, Loader, Schedule};
-use super::stage::{Side, Stage, is_quad_leader};
-use super::{KEYS, STAGES, works};
-use crate::epilogue::store_quad;
+use super::source::{self, Call, Loader};
+use super::stage::{Side, Stage};
+use super::works::{self, Publisher};
+use super::{KEYS, STAGES, is_quad_leader, rows};
+use crate::epilogue::{Target, store_quad};
 use crate::fragment::{Fragment, Quad};
 use crate::ptx::wgmma::{self, Accumulator};
-use crate::ptx::{Register, grid, pin, warp};
+use crate::ptx::{pin, warp};
 
 pub type Output = [f32; 128];
 
-/// The warp that walks the schedule. The right half has the most time to spare at the start of a tile.
-const WALKER: u32 = 8;
+/// How many tiles the loads can be ahead, a tile being at least two items.
+const AHEAD: u32 = 2;
 
-/// The whole role.
+/// The whole role. Each stage that it has used, it fills with the item `STAGES` further on.
+///
+/// It starts with `AHEAD` rounds that have no tile, and find the stages free. They fill the ring for the first time.
 pub fn run(call: Call, side: Side) {
-    let mut schedule = (warp::index() == WALKER).then(|| Schedule::new(call));
     let mut loader = Loader::new(call, side);
-    // A tile is at least two items, so the loads reach two tiles ahead at most.
-    let (mut ring, mut item) = (Stage::default(), 0);
-    while item < STAGES {
-        if item % (STAGES - 1) == 0 {
-            announce(call, &mut schedule, item.min(1));
-        }
-        loader.fill(ring.advance());
-        item += 1;
-        // One copy of the loader's code is enough here.
-        item.pin();
-    }
-
-    let (mut ring, mut tile) = (Stage::default(), 0);
+    let mut publisher = Publisher::new(call);
+    let items_a_block = 1 + u32::from(call.has_own_values());
+    let (mut ring, mut round) = (Stage::BEFORE_FIRST, 0);
     loop {
-        let blocks = works::wait(tile).len();
-        if blocks == 0 {
-            return;
-        }
-        announce(call, &mut schedule, tile + 2);
-        let mut output: Output = [0.0; _];
-        let items_a_block = 1 + u32::from(call.has_own_values());
-        let last = blocks * items_a_block;
-        let mut item = 0;
-        let totals = loop {
-            let stage = ring.advance();
-            stage.wait_until_handed(side);
-            if item != 0 && item & (items_a_block - 1) == 0 {
-                accumulate(&mut output, stage, side, item == items_a_block);
-            }
-            let totals = if item == last { Some(stage.totals()) } else { None };
-            loader.refill(stage);
-            match totals {
-                Some(totals) => break totals,
-                None => item += 1,
-            }
+        publisher.publish(call, round);
+        let tile = round.checked_sub(AHEAD);
+        let items = match tile.map(works::wait) {
+            None => 1 + (1 - round) * (STAGES - 2),
+            Some(blocks) if blocks.is_empty() => return,
+            Some(blocks) => 1 + blocks.len() * items_a_block,
         };
-        let targets = source::targets(call, works::of(tile), totals, is_quad_leader() & (side == Side::LEFT));
-        Quad::scale(&mut output, targets.map(|target| target.factor));
-        store_quad(&output, &targets, 256 * side.0);
-        tile += 1;
-    }
-}
-
-/// Publishes the CTA's tile number `tile`, if this is the warp that has the schedule.
-fn announce(call: Call, schedule: &mut Option<Schedule>, tile: u32) {
-    if let Some(rest) = schedule {
-        let work = rest.next(call);
-        if work.blocks.is_empty() {
-            *schedule = None;
+        let first_values = warp::uniform(if tile.is_some() { items_a_block } else { u32::MAX });
+        let mut output = [0.0; _];
+        for item in 0..warp::uniform(items) {
+            let (stage, load) = (ring.advance(), loader.prepare());
+            stage.wait_until_handed(side);
+            if item >= first_values && item & (items_a_block - 1) == 0 {
+                accumulate(&mut output, stage, side, item == first_values);
+            }
+            loader.release(stage);
+            loader.fill(load, stage);
         }
-        // Every other warp waits for this one, so one wait covers them all.
-        grid::wait_for_earlier_kernels();
-        works::publish(tile, work);
+        if let Some(tile) = warp::uniform(round).checked_sub(AHEAD) {
+            store(call, output, tile, side);
+        }
+        round += 1;
     }
 }
 
@@ -89,4 +64,13 @@ fn accumulate(output: &mut Output, stage: Stage, side: Side, is_first: bool) {
     wgmma::commit();
     wgmma::wait::<0>();
     pin(output);
+}
+
+fn store(call: Call, mut output: Output, tile: u32, side: Side) {
+    let (work, totals) = (works::of(tile), works::totals(tile));
+    source::conclude(call, &mut output, work, side);
+    let (work, rows, leader) = (work.read(), rows(call), is_quad_leader() & (side == Side::LEFT));
+    let targets = [0, 1].map(|row| Target::of_work(call.args(), &work, rows[row], totals[row], leader));
+    Quad::scale(&mut output, targets.map(|target| target.factor));
+    store_quad(&output, &targets, 256 * side.0);
 }

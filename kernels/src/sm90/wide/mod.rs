@@ -21,11 +21,21 @@ mod works;
 #[cfg(family = "wide")]
 #[path = "dense.rs"]
 mod source;
+#[cfg(family = "wide_gathered")]
+#[path = "gathered/mod.rs"]
+mod source;
 
+use fmha_params::layout::ROW_BYTES;
+use fmha_params::schedule::Work;
 use fmha_params::wide::{KEYS, SharedPlan};
 
+use crate::epilogue::Row;
+use crate::fragment::Quad;
+use crate::ptx::tma::{Map, Reuse};
 use crate::ptx::{barrier, cluster, cta, grid, warp};
+use crate::source::tma::panel_box;
 use source::Call;
+use stage::{Side, Stage};
 
 const QK_DIM: u32 = source::QK_DIM;
 const PLAN: SharedPlan = SharedPlan::new(QK_DIM);
@@ -39,7 +49,7 @@ const REGISTERS: [u32; 2] = [184, 160];
 
 fn run(call: Call) {
     if cta::thread() == 0 {
-        stage::init(source::arrivals(call));
+        stage::init(|side| call.arrivals(side));
         works::init();
         barrier::publish_barriers();
     }
@@ -57,10 +67,37 @@ fn run(call: Call) {
         scorer::run(call);
     } else {
         cta::release_registers::<{ REGISTERS[1] }>();
-        half::run(call, stage::Side(warpgroup - 1));
+        half::run(call, Side(warpgroup - 1));
     }
     // A CTA must not exit while its peer may still arrive on its barriers.
     if is_paired {
         cluster::sync();
     }
+}
+
+/// The thread's two rows of the tile, which are the same for thread `t` of each role.
+fn rows(call: Call) -> [Row; 2] {
+    Quad::rows().map(|row| Row::new(&call.args().schedule, 0, cta::thread() / 32 % 4 * 16 + row))
+}
+
+/// Loads one side of a tile's Q, from one warp. It arrives once, and once more for a ninth slab.
+fn load_query(call: Call, work: &Work, stage: Stage, side: Side) {
+    let (args, full, lane) = (call.args(), stage.full(side), warp::lane());
+    let slab_bytes = args.schedule.panel_tokens * args.schedule.tile_heads * ROW_BYTES;
+    full.expect_if(lane == 0, 4 * slab_bytes);
+    full.expect_if(side.has_tail() & (lane == 0), slab_bytes);
+    if lane < 4 + u32::from(side.has_tail()) {
+        let slab = side.first_slab() + lane;
+        Map::new(&call.maps.q).load(panel_box(args, work, 0, slab), stage.tile().slab_row(slab, 0), full, Reuse::Never);
+    }
+}
+
+/// The number, in its warpgroup, of the four threads that share those rows.
+fn quad() -> u32 {
+    cta::thread() % 128 / 4
+}
+
+/// Whether this thread speaks for its four.
+fn is_quad_leader() -> bool {
+    cta::thread().is_multiple_of(4)
 }

@@ -10,11 +10,12 @@ use fmha_params::wide::REGISTER_CHANNELS;
 
 use super::source::{self, Call};
 use super::stage::{Side, Stage};
-use super::{KEYS, PLAN, QK_DIM, STAGES, works};
+use super::{KEYS, PLAN, QK_DIM, STAGES, rows, works};
 use crate::fragment::Quad;
 use crate::ptx::cta::{self, NamedBarrier};
 use crate::ptx::wgmma::{self, Accumulator};
 use crate::ptx::{mma, pin, shared, warp};
+use crate::scores;
 use crate::sm90::output::write_tile;
 use crate::softmax::Softmax;
 use crate::tile::{Shared, Tile};
@@ -49,8 +50,14 @@ pub fn run(call: Call) {
             pin(&mut scores);
             keys.hand_to([has_own_values; 2]);
 
+            if call.args().units.explicit {
+                core::hint::cold_path();
+                let work = works::of(tile).read();
+                let heads = rows(call).map(|row| work.head + row.head);
+                scores::score::<Quad, _, _>(&mut scores, call.args(), block * KEYS, work.kv_head, heads);
+            }
             masks.apply(call, &mut scores, works::of(tile), block, keys);
-            let rescale = softmax.step(&mut scores, call.units());
+            let rescale = softmax.step(&mut scores, &call.args().units);
             let mut values = keys;
             if has_own_values {
                 values = ring.advance();
@@ -61,7 +68,7 @@ pub fn run(call: Call) {
             write_tile(&scores, values.ninth_slab());
             let is_last = block + 1 == blocks.end;
             if is_last {
-                values.write_totals(softmax.finish(call.units()));
+                works::write_totals(tile, softmax.finish(&call.args().units));
             }
             shared::fence_for_async();
             warp::sync();

@@ -6,10 +6,9 @@
 
 use fmha_params::wide::{KEYS, NOTE_BYTES, STAGE_BYTES};
 
-use super::{PLAN, STAGES};
+use super::{HAS_TAIL, PLAN, STAGES, is_quad_leader, quad};
 use crate::ptx::barrier::Barrier;
 use crate::ptx::{cta, shared, warp};
-use crate::softmax::Totals;
 use crate::tile::{Shared, Tile};
 
 /// One of the two halves.
@@ -23,22 +22,27 @@ impl Side {
     pub fn first_slab(self) -> u32 {
         4 * self.0
     }
+
+    /// Whether it loads the ninth slab too.
+    pub fn has_tail(self) -> bool {
+        HAS_TAIL && self == Self::RIGHT
+    }
 }
 
-/// The arrivals that end a phase of a source's barriers, for each side.
+/// The arrivals that end a phase of the barriers that one side's loads use.
 #[derive(Clone, Copy)]
 pub struct Arrivals {
-    pub full: [u32; 2],
-    pub empty: [u32; 2],
+    pub full: u32,
+    pub empty: u32,
 }
 
 /// Sets up every stage's barriers.
-pub fn init(arrivals: Arrivals) {
+pub fn init(arrivals: impl Fn(Side) -> Arrivals) {
     for index in 0..STAGES {
         for side in [Side::LEFT, Side::RIGHT] {
             let stage = Stage { index, parity: 0 };
-            stage.full(side).init(arrivals.full[side.0 as usize]);
-            stage.empty(side).init(arrivals.empty[side.0 as usize]);
+            stage.full(side).init(arrivals(side).full);
+            stage.empty(side).init(arrivals(side).empty);
             stage.handed(side).init(4);
         }
     }
@@ -52,16 +56,25 @@ pub struct Stage {
 }
 
 /// Offsets in a stage's notes, which start with its barriers.
-const FACTORS: u32 = 64;
-const TOTALS: u32 = FACTORS + 32 * 8;
-const _: () = assert!(TOTALS + 32 * 16 == NOTE_BYTES);
+const PRESENT: u32 = 48;
+const FACTORS: u32 = PRESENT + 16;
+const _: () = assert!(FACTORS + 32 * 8 == NOTE_BYTES);
 
 impl Stage {
+    /// The first stage, a round before the first item. It counts as handed on.
+    pub const BEFORE_FIRST: Self = Self { index: 0, parity: 1 };
+
     /// Moves on to the next item's stage, and returns the one that it leaves.
     pub fn advance(&mut self) -> Self {
         let (left, wraps) = (*self, self.index + 1 == STAGES);
         *self = Self { index: if wraps { 0 } else { self.index + 1 }, parity: self.parity ^ u32::from(wraps) };
         left
+    }
+
+    /// The stage of the item before.
+    pub fn before(self) -> Self {
+        let wraps = self.index == 0;
+        Self { index: if wraps { STAGES - 1 } else { self.index - 1 }, parity: self.parity ^ u32::from(wraps) }
     }
 
     /// All nine slabs.
@@ -92,8 +105,16 @@ impl Stage {
         self.full(side).wait(self.parity);
     }
 
+    /// That barrier is a phase ahead, as the stages are given back once before they are first filled.
     pub fn wait_until_empty(self, side: Side) {
-        self.empty(side).wait(self.parity);
+        self.empty(side).wait(self.parity ^ 1);
+    }
+
+    /// Tells the right half, if it loads the ninth slab, that a warp of the left one has done with the weights there.
+    pub fn release_tail(self, side: Side) {
+        if HAS_TAIL {
+            self.empty(Side::RIGHT).arrive_if((side == Side::LEFT) & (warp::lane() == 0));
+        }
     }
 
     /// Says, for this warp of the scorer, that the item now belongs to the `[left, right]` halves that are true.
@@ -106,24 +127,22 @@ impl Stage {
         self.handed(side).wait(self.parity);
     }
 
-    /// Notes what the output so far must be multiplied by. Thread `t` of each role has the same two rows.
+    /// Notes, if `condition` holds, which of this warp's 16 rows of a gathered block exist.
+    pub fn write_present(self, rows: u32, condition: bool) {
+        shared::store_if(condition & (warp::lane() == 0), self.notes() + PRESENT + cta::thread() / 32 % 4 * 4, rows);
+    }
+
+    pub fn present(self) -> [u32; 4] {
+        shared::load_words(self.notes() + PRESENT)
+    }
+
+    /// Notes what the output so far must be multiplied by.
     pub fn write_factors(self, factors: [f32; 2]) {
         shared::store_words_if(is_quad_leader(), self.notes() + FACTORS + 8 * quad(), factors.map(f32::to_bits));
     }
 
     pub fn factors(self) -> [f32; 2] {
         shared::load_words(self.notes() + FACTORS + 8 * quad()).map(f32::from_bits)
-    }
-
-    /// Notes the rows' totals, with a tile's last block.
-    pub fn write_totals(self, [first, second]: [Totals; 2]) {
-        let words = [first.max, first.sum, second.max, second.sum].map(f32::to_bits);
-        shared::store_words_if(is_quad_leader(), self.notes() + TOTALS + 16 * quad(), words);
-    }
-
-    pub fn totals(self) -> [Totals; 2] {
-        let words: [f32; 4] = shared::load_words(self.notes() + TOTALS + 16 * quad()).map(f32::from_bits);
-        [0, 2].map(|at| Totals { max: words[at], sum: words[at + 1] })
     }
 
     fn handed(self, side: Side) -> Barrier {
@@ -133,13 +152,4 @@ impl Stage {
     fn notes(self) -> u32 {
         shared::base() + PLAN.notes + self.index * NOTE_BYTES
     }
-}
-
-fn quad() -> u32 {
-    cta::thread() % 128 / 4
-}
-
-/// Whether this thread speaks for the four that share its rows.
-pub fn is_quad_leader() -> bool {
-    cta::thread().is_multiple_of(4)
 }
