@@ -22,7 +22,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None) -> Tenso
 def worst_row(out: Tensor, expected: Tensor) -> float:
     """The largest relative L2 error of a row. It is infinite where `out` is not finite."""
     errors = (out.double() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
-    return errors.nan_to_num(torch.inf, torch.inf).max().item()
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
 class Expected:
@@ -48,7 +48,7 @@ def random_v4_pool(pages: int, page_size: int = 64) -> Tensor:
     data = memory[:, :data_bytes].unflatten(1, (page_size, 576))
     data[..., :448] = normal(pages, page_size, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     data[..., 448:] = normal(pages, page_size, 64).view(torch.uint8)
-    return memory[:, :page_bytes].unflatten(1, (page_size, 1, 584)).view(torch.float8_e4m3fn)
+    return memory[:, :page_bytes].view(pages, page_size, 1, 584).view(torch.float8_e4m3fn)
 
 
 def v4_rows(pool: Tensor, slots: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ class Operation:
 
     def prepare(self, tensors: Tensors, options: Options) -> Launch:
         """Checks a call before its results are allocated. The answer takes the same tensors, with the results added."""
-        traced = torch.compiler.is_compiling()
+        # A tracer would not see a launch that goes round the dispatcher.
+        traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
         for name, tensor in tensors.items():
             if tensor is None:
                 continue
@@ -77,6 +78,9 @@ def _plan(
     """The key holds all that is checked here, so a call that finds its plan is as valid as the one that made it."""
     if not specs:
         raise TypeError(f"{operation} was given no tensors")
+    for name, value in zip(options._fields, options, strict=True):
+        if isinstance(value, Tensor):
+            raise TypeError(f"`{name}` must be a Python number: reading it from a tensor would synchronise")
     first, device, *_ = specs[0]
     for name, other, *_ in specs:
         if other != device:

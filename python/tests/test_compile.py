@@ -48,9 +48,8 @@ class OpCalls(TorchDispatchMode):
 def test_compiles_whole_and_passes_opcheck(name):
     function, inputs = CALLS[name]()
     torch.testing.assert_close(compiled(function)(*inputs), function(*inputs), atol=0, rtol=0)
-    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda *x: function(*x), tracing_mode="fake")(*inputs)
     with OpCalls() as seen:
-        graph(*inputs)
+        function(*inputs)
     [(op, arguments)] = seen.calls
     assert op is getattr(torch.ops.fmha, name).default
     torch.library.opcheck(op, arguments)

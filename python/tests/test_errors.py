@@ -18,6 +18,7 @@ from support import ints, normal, qkv
         (lambda q, k, v: {"kv_lens": [1, 2]}, TypeError, "`kv_lens` must be a torch.Tensor, not list"),
         (lambda q, k, v: {"q": None}, TypeError, "`q` must be a torch.Tensor"),
         (lambda q, k, v: {"window": 2.5}, TypeError, "window"),
+        (lambda q, k, v: {"window": ints(2)}, TypeError, "`window` must be a Python number"),
         (lambda q, k, v: {"k": None}, ValueError, "`k` is missing"),
         (lambda q, k, v: {"q": q[0]}, ValueError, r"`q` must be \[batch, tokens, heads, dim\]"),
         (lambda q, k, v: {"v": v[:, :9]}, ValueError, r"`v` must have shape \[2, 40, 2, 64\]"),
