@@ -1,0 +1,117 @@
+//! Checks lengths and page numbers. The kernels would survive bad ones, with a result that means nothing.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
+use fmha::Operand::{self, *};
+use fmha::{Keys, Mask, Problem, Queries, Selection};
+
+use crate::tensor::Tensor;
+
+/// Also gives `problem` the lengths of its longest ragged sequences.
+pub fn check(problem: &mut Problem, tensors: &BTreeMap<Operand, Tensor>) -> Result<()> {
+    let mut contents = Contents { tensors, queries: Vec::new(), keys: Vec::new() };
+    match &mut problem.queries {
+        Queries::Ragged { total, max_len, .. } => (contents.queries, *max_len) = contents.ragged(CuSeqlensQ, *total)?,
+        dense => contents.queries = vec![dense.max_len(); contents.ints(KvLens)?.len()],
+    }
+    match &mut problem.keys {
+        Keys::Dense { len } => contents.keys = contents.counts(KvLens, *len)?,
+        Keys::Ragged { total, max_len } => (contents.keys, *max_len) = contents.ragged(CuSeqlensK, *total)?,
+        &mut Keys::Paged { pages, page_size, max_pages } => {
+            contents.keys = contents.counts(KvLens, max_pages * page_size)?;
+            contents
+                .pages(PageTable, [pages, page_size, max_pages], |queries, keys| seen(problem.mask, queries, keys))?;
+        }
+        Keys::Gathered { pool, extra } => {
+            for (pool, counts) in [(Some(*pool), TopkLens), (*extra, ExtraTopkLens)] {
+                pool.map_or(Ok(()), |pool| contents.pool(pool, counts))?;
+            }
+        }
+        _ => {}
+    }
+    contents.counts(Positions, problem.inverse_rope.map_or(0, |rows| rows - 1)).map(drop)
+}
+
+struct Contents<'a> {
+    tensors: &'a BTreeMap<Operand, Tensor>,
+    /// In each sequence.
+    queries: Vec<usize>,
+    keys: Vec<usize>,
+}
+
+impl Contents<'_> {
+    fn ints(&self, operand: Operand) -> Result<Vec<i32>> {
+        self.tensors.get(&operand).map_or(Ok(Vec::new()), Tensor::ints)
+    }
+
+    /// The entries of a tensor, if there is one, each of which must lie in `0..=most`.
+    fn counts(&self, operand: Operand, most: usize) -> Result<Vec<usize>> {
+        let count = |(at, value): (usize, i32)| match usize::try_from(value) {
+            Ok(count) if count <= most => Ok(count),
+            _ => bail!("tensor `{operand}` holds {value} at {at}, which is outside 0 to {most}"),
+        };
+        self.ints(operand)?.into_iter().enumerate().map(count).collect()
+    }
+
+    /// The length of each sequence, and the longest.
+    fn ragged(&self, operand: Operand, total: usize) -> Result<(Vec<usize>, usize)> {
+        let offsets = self.counts(operand, total)?;
+        ensure!(offsets.is_sorted(), "tensor `{operand}` must not descend");
+        let lens: Vec<_> = offsets.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        let longest = lens.iter().copied().max().unwrap_or(0);
+        Ok((lens, longest))
+    }
+
+    fn pool(&mut self, pool: fmha::Pool, counts: Operand) -> Result<()> {
+        match pool.selection {
+            Selection::Listed { topk, .. } => self.counts(counts, topk).map(drop),
+            Selection::Window { len, max_pages } => {
+                self.keys = self.counts(KvLens, max_pages * pool.page_size)?;
+                let window = |queries, keys| seen(Mask::Window(len), queries, keys);
+                self.pages(PageTable, [pool.pages, pool.page_size, max_pages], window)
+            }
+            Selection::Compressed { ratio, max_pages } => {
+                self.pages(ExtraPageTable, [pool.pages, pool.page_size, max_pages], |_, keys| 0..keys / ratio)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Only the pages that hold a `seen` row must exist: servers leave anything in the table's other entries.
+    fn pages(
+        &self,
+        table: Operand,
+        [pages, size, columns]: [usize; 3],
+        seen: impl Fn(usize, usize) -> Range<usize>,
+    ) -> Result<()> {
+        let entries = self.ints(table)?;
+        for (sequence, (&queries, &keys)) in self.queries.iter().zip(&self.keys).enumerate() {
+            let Some(rows) = Some(seen(queries, keys)).filter(|rows| queries > 0 && !rows.is_empty()) else { continue };
+            ensure!(rows.end <= columns * size, "tensor `{table}` has too few columns for sequence {sequence}");
+            for column in rows.start / size..rows.end.div_ceil(size) {
+                let page = entries[sequence * columns + column];
+                ensure!(
+                    usize::try_from(page).is_ok_and(|page| page < pages),
+                    "tensor `{table}` holds {page} at [{sequence}, {column}], and the cache has {pages} pages"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The keys that some query of a sequence sees.
+fn seen(mask: Mask, queries: usize, keys: usize) -> Range<usize> {
+    let from = |before: usize| keys.saturating_sub(queries).saturating_sub(before)..keys;
+    match mask {
+        Mask::Window(len) => from(len - 1),
+        Mask::Band { left, .. } => from(left),
+        Mask::Segmented { n_comp, swa_len, causal } => {
+            let segment = swa_len.into_iter().chain(causal.then_some(queries)).min().unwrap_or(keys);
+            0..keys.min(n_comp.saturating_add(segment))
+        }
+        _ => 0..keys,
+    }
+}
