@@ -172,7 +172,7 @@ pub struct Outputs {
 
 /// The argument of an attention kernel and of the combine kernel that may follow it.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[expect(missing_docs, reason = "each field is described by its type")]
 pub struct Args {
     pub q: Rows,

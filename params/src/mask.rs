@@ -15,6 +15,12 @@ pub struct Mask {
 
 const UNBOUNDED: u32 = u32::MAX;
 
+impl Default for Mask {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
 impl Mask {
     /// Every key.
     pub const NONE: Self = Self::band(UNBOUNDED, UNBOUNDED);

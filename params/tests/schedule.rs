@@ -1,0 +1,150 @@
+//! Whatever the order, the CTAs together visit each block of each tile once, and leave pieces where the table says.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use fmha_params::args::{Args, Batch, Memory};
+use fmha_params::mask::Mask;
+use fmha_params::schedule::{Order, Pieces, Schedule, Walk, Warp, Work};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const KEYS: u32 = 8;
+const CU_SEQLENS_Q: u64 = 1;
+const KV_LENS: u64 = 2;
+
+#[derive(Default)]
+struct Device {
+    cu_seqlens_q: Vec<i32>,
+    kv_lens: Vec<i32>,
+    tickets: Cell<u32>,
+    table: RefCell<BTreeMap<u64, Pieces>>,
+}
+
+impl Memory for &Device {
+    fn read(self, address: u64, index: u32) -> i32 {
+        (if address == KV_LENS { &self.kv_lens } else { &self.cu_seqlens_q })[index as usize]
+    }
+}
+
+impl Warp for &Device {
+    const LANES: u32 = 1;
+
+    fn lane(self) -> u32 {
+        0
+    }
+
+    fn sum(self, value: u32) -> u32 {
+        value
+    }
+
+    fn running_sum(self, value: u32) -> u32 {
+        value
+    }
+
+    fn draw_ticket(self, _: u64) -> u32 {
+        self.tickets.replace(self.tickets.get() + 1)
+    }
+
+    fn record(self, address: u64, pieces: Pieces) {
+        assert!(self.table.borrow_mut().insert(address, pieces).is_none(), "a tile is recorded twice");
+    }
+}
+
+prop_compose! {
+    /// A schedule with only its free choices made.
+    fn choices()(
+        order in prop::sample::select(vec![Order::Strided, Order::Tickets, Order::Line]),
+        (cuts, head_tiles, section) in (1..6u32, 1..4u32, 1..5u32),
+        (panel_tokens, panels) in (1..5u32, 1..4u32),
+    ) -> Schedule {
+        let tile_tokens = panel_tokens * panels;
+        let one_head = Schedule { group: 1, tile_heads: 1, piece_rows: 1, piece_dim: 4, ..Schedule::default() };
+        Schedule { order, cuts, head_tiles, section, panel_tokens, tile_tokens, ..one_head }
+    }
+}
+
+fn args(schedule: Schedule, batch: Batch, mask: Mask) -> Args {
+    let (sequences, token_tiles) = match batch.cu_seqlens_q {
+        0 => (batch.size, batch.q_tokens.div_ceil(schedule.tile_tokens)),
+        _ => (1, batch.q_tokens / schedule.tile_tokens + batch.size),
+    };
+    Args { batch, mask, schedule: Schedule { sequences, token_tiles, ..schedule }, ..Args::default() }
+}
+
+fn all_work(args: &Args, ctas: u32, device: &Device) -> Vec<Work> {
+    let ctas = if args.schedule.order == Order::Line { args.schedule.cuts * args.schedule.head_tiles } else { ctas };
+    let of_cta = |cta| {
+        let mut walk = Walk::new(args, KEYS, cta, ctas, device);
+        std::iter::from_fn(move || Some(walk.next(args, device)).filter(|work| !work.is_end()))
+    };
+    (0..ctas).flat_map(of_cta).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_visible_pair_is_covered_once(
+        schedule in choices(),
+        mut lengths in prop::collection::vec((0..30u32, 0..70u32), 1..6),
+        is_ragged: bool,
+        mask in prop::sample::select(vec![Mask::NONE, Mask::CAUSAL, Mask::band(9, 0)]),
+        ctas in 1..7u32,
+    ) {
+        let dense_tokens = lengths[0].0 + 1;
+        let mut device = Device { cu_seqlens_q: vec![0], ..Device::default() };
+        let mut total = 0;
+        for (queries, keys) in &mut lengths {
+            *queries = if is_ragged { *queries } else { dense_tokens };
+            total += *queries;
+            device.cu_seqlens_q.push(total as i32);
+            device.kv_lens.push(*keys as i32);
+        }
+        let (cu_seqlens_q, q_tokens) = if is_ragged { (CU_SEQLENS_Q, total) } else { (0, dense_tokens) };
+        let batch = Batch { cu_seqlens_q, kv_lens: KV_LENS, size: lengths.len() as u32, q_tokens, kv_tokens: 70, cu_seqlens_k: 0 };
+        let args = args(schedule, batch, mask);
+        let works = all_work(&args, ctas, &device);
+
+        for (sequence, &(queries, keys)) in (0..).zip(&lengths) {
+            let first = if is_ragged { device.cu_seqlens_q[sequence as usize] as u32 } else { 0 };
+            for (token, head) in (0..queries).flat_map(|token| (0..schedule.head_tiles).map(move |head| (token, head))) {
+                let has_row = |work: &&Work| {
+                    (work.kv_outer, work.head) == (sequence, head) && (work.token..work.token + work.tokens).contains(&(first + token))
+                };
+                let pieces: Vec<_> = works.iter().filter(has_row).collect();
+                prop_assert!(!pieces.is_empty(), "a row is never written");
+                prop_assert!(pieces.iter().all(|work| (work.slot == Work::WHOLE) == (pieces.len() == 1)));
+                let visible = mask.view(token, queries, keys).keys(0);
+                prop_assert!(pieces.iter().all(|work| work.view.keys(first + token - work.token) == visible));
+                for key in visible.start..visible.end {
+                    prop_assert_eq!(pieces.iter().filter(|work| work.blocks.contains(key / KEYS)).count(), 1);
+                }
+            }
+        }
+
+        let mut used: Vec<_> = works.iter().map(|work| work.slot).filter(|slot| *slot != Work::WHOLE).collect();
+        let table = device.table.borrow();
+        let cut = table.values().filter(|pieces| pieces.count > 1);
+        let mut recorded: Vec<_> = cut.flat_map(|pieces| pieces.first_slot..pieces.first_slot + pieces.count).collect();
+        used.sort_unstable();
+        recorded.sort_unstable();
+        prop_assert!(used.windows(2).all(|pair| pair[0] < pair[1]), "two pieces share a slot");
+        prop_assert!(used.iter().all(|slot| args.schedule.piece_row_at(slot + 1, 0) <= args.schedule.workspace_bytes()));
+        prop_assert_eq!(used, recorded);
+    }
+
+    #[test]
+    fn hostile_lengths_stay_within_the_tensors(
+        schedule in choices(),
+        numbers in prop::collection::vec(prop_oneof![-3..60, any::<i32>()], 9),
+    ) {
+        let device = Device { cu_seqlens_q: numbers[..5].into(), kv_lens: numbers[5..].into(), ..Device::default() };
+        let batch = Batch { cu_seqlens_q: CU_SEQLENS_Q, kv_lens: KV_LENS, size: 4, q_tokens: 40, kv_tokens: 50, cu_seqlens_k: 0 };
+        let args = args(schedule, batch, Mask::CAUSAL);
+        for work in all_work(&args, 3, &device) {
+            prop_assert!(work.token + work.tokens <= 40 && work.tokens <= schedule.tile_tokens && work.seen.end <= 50);
+            prop_assert!(work.slot == Work::WHOLE || args.schedule.piece_row_at(work.slot + 1, 0) <= args.schedule.workspace_bytes());
+        }
+    }
+}
