@@ -4,10 +4,15 @@ mod kernels;
 mod package;
 mod python;
 mod shell;
+mod stress;
 mod tools;
+
+use std::process::Command;
 
 use anyhow::Result;
 use clap::Parser;
+
+use shell::{Run, root};
 
 /// Builds, tests, benchmarks and packages fmha. Each task installs what it needs under target/tools.
 #[derive(Parser)]
@@ -21,6 +26,14 @@ enum Task {
         /// Only the kernels whose names contain one of these; the others stay as they are.
         names: Vec<String>,
     },
+    /// Compute attention, check it and say where it ran: on the GPU if there is one, and else on the simulator.
+    Run {
+        /// For `fmha run --example`.
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Test the GPU at length, and then under compute-sanitizer.
+    Stress(stress::Options),
     /// Put the crates and the wheel in target/dist.
     Package {
         /// Then use them, and the last commit through a git URL, as a new user would.
@@ -56,6 +69,11 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Build { check, names } => kernels::build(&names, check),
+        Task::Run { arguments } => {
+            let example = ["run", "--package=fmha-cli", "--", "run", "--example"];
+            Command::new("cargo").args(example).args(arguments).current_dir(root()).run()
+        }
+        Task::Stress(options) => stress::run(&options),
         Task::Package { trial } => package::all(trial),
         Task::LintKernels { names } => kernels::lint(&names),
         Task::Bench { arguments } => python::bench(&arguments),

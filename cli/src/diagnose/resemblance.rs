@@ -117,7 +117,7 @@ impl Finding {
             return Self::Like { product, cause };
         }
         let (cosine, factor) = (out.cosine(&answer), dot(&out.0, &answer.0) / dot(&answer.0, &answer.0));
-        if cosine.abs() > 1.0 - 1e-9 {
+        if cosine.abs() > 1.0 - 1e-9 && (factor - 1.0).abs() > 1e-3 {
             return Self::Scaled(factor);
         }
         Self::Unknown { cosine, rows: out.equal_rows(&answer), columns: columns.equal_rows(&right_columns) }

@@ -10,7 +10,7 @@ pub struct Settings {
     pub seed: u64,
     /// `FMHA_CASES`: the cases of each random test.
     pub cases: Option<usize>,
-    /// `FMHA_LAUNCHES`: the launches of each test that repeats one.
+    /// `FMHA_LAUNCHES`: the launches of `stress::threads_and_streams`.
     pub launches: Option<usize>,
     /// `FMHA_SECONDS`: after so long, a test starts no more cases or launches.
     pub time_limit: Option<Duration>,

@@ -1,4 +1,4 @@
-//! Faults that users of other attention kernels have met. The values were worked out by hand.
+//! Faults that users of other attention kernels have met. The values were worked out on paper.
 //!
 //! [`addresses`](super::addresses), [`graphs`](super::graphs) and [`foreign`](super::foreign) have more of them.
 
