@@ -34,6 +34,8 @@ mod append;
 mod combine;
 #[cfg(family = "merge")]
 mod merge;
+#[cfg(family = "mma")]
+mod sm80;
 #[cfg(arch = "sm90")]
 pub mod sm90;
 

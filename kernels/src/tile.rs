@@ -47,6 +47,11 @@ impl<const ROWS: u32, const COLUMNS: u32> Tile<ROWS, COLUMNS> {
         self.address + layout::offset(ROWS, row, column)
     }
 
+    /// An element from which the addresses of others are cheap to find.
+    pub fn place(self, row: u32, column: u32) -> Place<ROWS> {
+        Place(self.element(row, column))
+    }
+
     /// Where a TMA box goes that starts at `row` of `slab`.
     pub fn slab_row(self, slab: u32, row: u32) -> u32 {
         self.address + (slab * ROWS + row) * ROW_BYTES
@@ -65,5 +70,18 @@ impl<const ROWS: u32, const COLUMNS: u32> Tile<ROWS, COLUMNS> {
     /// The operand of step `step`, of 16 rows each, in a product that contracts its rows.
     pub fn row_step(self, step: u32) -> Descriptor {
         Descriptor::mn_major(self.address, ROWS).advance(16 * step * ROW_BYTES)
+    }
+}
+
+/// An element of a tile of `ROWS` rows.
+#[derive(Clone, Copy)]
+pub struct Place<const ROWS: u32>(u32);
+
+impl<const ROWS: u32> Place<ROWS> {
+    /// The address of the element `down` rows and `right` columns further on: at most one instruction, for constants.
+    /// Neither sum may carry within a group of 8 rows or within a slab.
+    pub fn at(self, down: u32, right: u32) -> u32 {
+        let offset = layout::offset(ROWS, down, right);
+        (self.0 ^ (offset % ROW_BYTES)) + offset / ROW_BYTES * ROW_BYTES
     }
 }

@@ -136,6 +136,8 @@ pub enum Storage {
     SameAsKeys,
     /// In the pools of a [`Gathered`](crate::gathered::Gathered) call.
     Gathered,
+    /// Like `Transposed`, in e4m3.
+    TransposedFp8,
 }
 
 /// K or V.

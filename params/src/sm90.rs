@@ -1,7 +1,7 @@
 //! Threads and shared memory of the Hopper attention kernel.
 
 use crate::layout::tile_bytes;
-use crate::variant::{Footprint, Tiling};
+use crate::variant::{Footprint, Source, Tiling};
 
 /// The shared memory that one CTA can have on Hopper and Blackwell.
 pub const SHARED_LIMIT: u32 = 227 * 1024;
@@ -39,8 +39,17 @@ impl SharedPlan {
     }
 }
 
-/// A warpgroup that loads, and one for each panel.
+/// The warps that copy K, and as many for V, where TMA does not. A product 256 wide does not assemble for more threads.
+pub const fn copier_warps(tiling: Tiling) -> u32 {
+    match tiling.source {
+        Source::Direct => 0,
+        Source::Converted if tiling.v_dim > 128 => 2,
+        Source::Converted => 4,
+    }
+}
+
+/// A warpgroup that loads, one for each panel, and the warps that copy.
 pub const fn footprint(tiling: Tiling) -> Footprint {
     let shared_bytes = SharedPlan::new(tiling).control + CONTROL_BYTES;
-    Footprint { threads: 128 * (1 + tiling.panels), shared_bytes, ctas_per_sm: 1 }
+    Footprint { threads: 128 * (1 + tiling.panels) + 64 * copier_warps(tiling), shared_bytes, ctas_per_sm: 1 }
 }

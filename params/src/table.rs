@@ -11,7 +11,27 @@ const fn products(tiling: Tiling) -> Tiling {
     Tiling { softmax: false, ..tiling }
 }
 
-const SM80: &[Family] = &[Family::Combine, Family::Merge, Family::Append];
+const fn converted(tiling: Tiling) -> Tiling {
+    Tiling { source: Source::Converted, ..tiling }
+}
+
+const SM80: &[Family] = &[
+    Family::Sm80Attention(tiles([64, 64], 1, 16, 64, 2)),
+    Family::Sm80Attention(tiles([64, 64], 1, 128, 128, 1)),
+    Family::Sm80Attention(tiles([128, 128], 1, 16, 64, 2)),
+    Family::Sm80Attention(tiles([128, 128], 1, 64, 64, 2)),
+    Family::Sm80Attention(tiles([128, 128], 1, 128, 64, 1)),
+    Family::Sm80Attention(tiles([192, 128], 1, 16, 32, 3)),
+    Family::Sm80Attention(tiles([192, 128], 1, 128, 64, 1)),
+    Family::Sm80Attention(tiles([256, 256], 1, 16, 32, 2)),
+    Family::Sm80Attention(tiles([256, 256], 1, 64, 64, 1)),
+    Family::Sm80Attention(tiles([512, 512], 1, 32, 32, 1)),
+    Family::Sm80Attention(tiles([576, 512], 1, 16, 32, 1)),
+    Family::Sm80Attention(products(tiles([128, 128], 1, 64, 64, 2))),
+    Family::Combine,
+    Family::Merge,
+    Family::Append,
+];
 
 const SM90: &[Family] = &[
     Family::Sm90Attention(tiles([64, 64], 1, 64, 128, 6)),
@@ -27,6 +47,11 @@ const SM90: &[Family] = &[
     Family::Sm90WideGathered(512),
     Family::Sm90WideGathered(576),
     Family::Sm90Attention(products(tiles([128, 128], 2, 64, 128, 2))),
+    Family::Sm90Attention(converted(tiles([64, 64], 1, 64, 128, 6))),
+    Family::Sm90Attention(converted(tiles([128, 128], 1, 64, 128, 3))),
+    Family::Sm90Attention(converted(tiles([256, 256], 1, 64, 64, 3))),
+    Family::Sm80Attention(converted(tiles([512, 512], 1, 32, 32, 1))),
+    Family::Sm80Attention(converted(tiles([576, 512], 1, 16, 32, 1))),
     Family::Combine,
     Family::Merge,
     Family::Append,

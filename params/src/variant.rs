@@ -3,7 +3,7 @@
 use core::fmt;
 
 use crate::gathered::Gathering;
-use crate::{rowwise, sm90, wide};
+use crate::{rowwise, sm80, sm90, wide};
 
 /// A GPU architecture with kernels of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ impl Element {
 pub enum Source {
     /// As they are stored, by the architecture's asynchronous copies.
     Direct,
-    /// Through threads' registers, which widen FP8 or transpose V on the way.
+    /// By threads' copies, in any format: the threads then widen FP8 or transpose V.
     Converted,
 }
 
@@ -110,6 +110,8 @@ impl fmt::Display for Tiling {
 /// A kernel's source module, with the constants that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
+    /// Attention with `mma.sync`, which takes every format and every V.
+    Sm80Attention(Tiling),
     /// Hopper attention for heads of up to 256 channels.
     Sm90Attention(Tiling),
     /// Hopper attention for values of 512 channels.
@@ -139,6 +141,7 @@ impl Family {
     /// The value of `cfg(family)` that selects its source.
     pub const fn name(self) -> &'static str {
         match self {
+            Self::Sm80Attention(_) => "mma",
             Self::Sm90Attention(_) => "attention",
             Self::Sm90Wide(_) => "wide",
             Self::Sm90WideGathered(_) => "wide_gathered",
@@ -151,7 +154,7 @@ impl Family {
     /// Its tile sizes, if it is attention over dense, ragged or paged keys.
     pub const fn tiling(self) -> Option<Tiling> {
         match self {
-            Self::Sm90Attention(tiling) | Self::Sm90Wide(tiling) => Some(tiling),
+            Self::Sm80Attention(tiling) | Self::Sm90Attention(tiling) | Self::Sm90Wide(tiling) => Some(tiling),
             _ => None,
         }
     }
@@ -183,6 +186,7 @@ impl Family {
     /// Its threads and shared memory.
     pub const fn footprint(self) -> Footprint {
         match self {
+            Self::Sm80Attention(tiling) => sm80::footprint(tiling),
             Self::Sm90Attention(tiling) => sm90::footprint(tiling),
             Self::Sm90Wide(tiling) => wide::footprint(tiling.qk_dim),
             Self::Sm90WideGathered(qk_dim) => wide::footprint(qk_dim),

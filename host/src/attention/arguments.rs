@@ -29,7 +29,7 @@ pub(crate) fn of(problem: &Problem, has_softmax: bool, schedule: Schedule, tenso
         v = args::Operand { dim: v.dim, storage: Storage::SameAsKeys, ..k };
     } else if problem.transposed_v {
         v.rows.strides.swap(1, 2);
-        v.storage = Storage::Transposed;
+        v.storage = if v.storage == Storage::Fp8 { Storage::TransposedFp8 } else { Storage::Transposed };
     }
     let scoring = scoring(problem, address(Operand::SinkBias));
     Args {

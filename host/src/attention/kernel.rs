@@ -6,14 +6,14 @@ use fmha_params::variant::{Family, Source, Tiling};
 use super::schedule::Packing;
 use super::{device_mask, most_keys, saturate};
 use crate::lowering::Target;
-use crate::{Format, Problem, Result};
+use crate::{Arch, Format, Problem, Result};
 
 /// Of the narrowest kernels that can run `problem`, the one that should be fastest.
 pub(super) fn choose(problem: &Problem, target: Target) -> Result<Family> {
     let families = table::families(target.arch.into()).iter().filter_map(|family| Some((*family, family.tiling()?)));
     let best = families
         .filter(|(family, tiling)| {
-            can_run(problem, *tiling) && (family.can_split() || problem.splits.unwrap_or(1) == 1)
+            can_run(problem, *family, *tiling, target) && (family.can_split() || problem.splits.unwrap_or(1) == 1)
         })
         .min_by_key(|(family, tiling)| (tiling.qk_dim + tiling.v_dim, cost(problem, *family, *tiling, target)));
     let Problem { head_dim, v_dim, .. } = problem;
@@ -26,10 +26,12 @@ fn source(problem: &Problem) -> Source {
     if problem.transposed_v || problem.format == Format::Fp8 { Source::Converted } else { Source::Direct }
 }
 
-fn can_run(problem: &Problem, tiling: Tiling) -> bool {
+fn can_run(problem: &Problem, family: Family, tiling: Tiling, target: Target) -> bool {
     let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
     let takes_values = if problem.k_as_v { tiling.takes_keys_as_values() } else { tiling.takes_separate_values() };
-    tiling.softmax && tiling.source == source(problem) && is_wide_enough && takes_values
+    // The Ampere kernel takes anything. Later architectures use it only for what their own kernels cannot convert.
+    let takes_source = target.arch == Arch::Sm80 || tiling.source == source(problem);
+    tiling.softmax && is_wide_enough && takes_source && (takes_values || matches!(family, Family::Sm80Attention(_)))
 }
 
 /// A model of the time: the blocks that all tiles visit, each costing its area plus what every row and key pays once.

@@ -13,7 +13,7 @@ use fmha_params::variant::{COMBINE_WARPS, Family, Tiling, Variant};
 use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::lowering::{Lowering, Target};
 use crate::tensors::Operands;
-use crate::{Arch, Keys, Mask, Problem, Queries, Result};
+use crate::{Keys, Mask, Problem, Queries, Result};
 
 pub(crate) fn lower(problem: &Problem, target: Target) -> Result<Box<dyn Lowering>> {
     let family = kernel::choose(problem, target)?;
@@ -25,12 +25,11 @@ pub(crate) fn lower_with(problem: &Problem, family: Family, target: Target) -> R
     let tiling = family.tiling().ok_or_else(|| target.unsupported("that kernel is not one for attention"))?;
     let (schedule, ctas) = schedule::plan(problem, family, tiling, target)?;
     let variant = target.variant(family, problem.dtype);
-    Ok(Box::new(Attention { problem: *problem, arch: target.arch, variant, tiling, schedule, ctas }))
+    Ok(Box::new(Attention { problem: *problem, variant, tiling, schedule, ctas }))
 }
 
 struct Attention {
     problem: Problem,
-    arch: Arch,
     variant: Variant,
     tiling: Tiling,
     schedule: Schedule,
@@ -55,7 +54,8 @@ impl Lowering for Attention {
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
         let mut args = arguments::of(&self.problem, self.tiling.softmax, self.schedule, tensors);
-        let maps = (self.arch != Arch::Sm80).then(|| maps::encode(queue, &self.problem, &args)).transpose()?;
+        let takes_maps = !matches!(self.variant.family, Family::Sm80Attention(_));
+        let maps = takes_maps.then(|| maps::encode(queue, &self.problem, &args)).transpose()?;
         let mut launch = Launch::of(self.variant, self.ctas);
         match self.schedule.order {
             Order::Paired => launch.cluster = 2,

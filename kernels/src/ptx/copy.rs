@@ -11,6 +11,15 @@ pub unsafe fn start(to: u32, from: u64, bytes: u32) {
     }
 }
 
+/// Like [`start`], for 8 bytes.
+///
+/// # Safety
+/// As for [`start`], with an alignment of 8 bytes.
+pub unsafe fn start_half(to: u32, from: u64, bytes: u32) {
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe { ordered!("cp.async.ca.shared.global [{}], [{}], 8, {};", in(reg32) to, in(reg64) from, in(reg32) bytes) }
+}
+
 /// Starts a copy of 16 bytes. Lanes without `condition` read nothing and write zeros.
 ///
 /// # Safety

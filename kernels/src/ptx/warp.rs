@@ -5,6 +5,13 @@ pub fn lane() -> u32 {
     super::cta::thread() % 32
 }
 
+/// [`lane`], unknown to the compiler, which would otherwise keep all that is made from it in registers.
+pub fn lane_afresh() -> u32 {
+    let mut thread = super::cta::thread();
+    super::Register::pin(&mut thread);
+    thread % 32
+}
+
 /// This warp's number in its CTA.
 pub fn index() -> u32 {
     uniform(super::cta::thread() / 32)

@@ -6,6 +6,7 @@ use fmha_params::schedule::Work;
 
 use crate::schedule::ThisWarp;
 
+pub mod converted;
 pub mod gather;
 #[cfg(not(arch = "sm80"))]
 pub mod pace;

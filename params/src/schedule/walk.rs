@@ -45,6 +45,16 @@ impl Walk {
         walk
     }
 
+    /// How far it has come, for a kernel that has no registers to keep it in.
+    pub fn progress(&self) -> [u32; 4] {
+        [self.next, self.position, self.share_blocks, self.started.into()]
+    }
+
+    /// The walk that has made this [`progress`](Self::progress).
+    pub fn resume(keys: u32, cta: u32, ctas: u32, [next, position, share_blocks, started]: [u32; 4]) -> Self {
+        Self { keys, cta, ctas, next, position, share_blocks, started: started != 0 }
+    }
+
     /// The next tile or piece, or the default `Work` once there is none.
     pub fn next(&mut self, call: &impl Call, warp: impl Warp) -> Work {
         let args = call.args();

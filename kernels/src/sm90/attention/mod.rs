@@ -8,18 +8,21 @@
 //! | 3 | with one panel, as in decode, prefetches the first blocks | L2 | |
 //! | 4 to 7, 8 to 11, ... | one warpgroup for each panel: [`compute`] | the output | all four rings |
 //!
+//! For FP8 or a transposed V, the warps after those copy K and V in place of warps 1 and 2.
+//!
 //! A CTA stays on its SM until the schedule is exhausted. Shared memory is laid out by [`SharedPlan`].
 
 mod compute;
 
 use fmha_params::args::{Args, Maps, Storage};
 use fmha_params::schedule::Order;
-use fmha_params::sm90::{CONTROL_BYTES, SharedPlan};
-use fmha_params::variant::Tiling;
+use fmha_params::sm90::{CONTROL_BYTES, SharedPlan, copier_warps};
+use fmha_params::variant::{Source, Tiling};
 
 use crate::ptx::{barrier, cluster, cta, grid, shared, warp};
 use crate::ring::{Ring, STAGE_BARRIER_BYTES};
 use crate::schedule::SharedWork;
+use crate::source::converted::BlockCopier;
 use crate::source::pace::Pace;
 use crate::source::prefetch;
 use crate::source::tma::{BlockLoader, schedule_and_load_queries};
@@ -29,12 +32,17 @@ const TILING: Tiling = crate::VARIANT.family.tiling().unwrap();
 const PLAN: SharedPlan = SharedPlan::new(TILING);
 const PANELS: u32 = TILING.panels;
 const KEYS: u32 = TILING.keys;
+const IS_CONVERTED: bool = matches!(TILING.source, Source::Converted);
+/// The warps that fill a stage of K or V.
+const LOADERS: u32 = if IS_CONVERTED { copier_warps(TILING) } else { 1 };
 
 /// The tile that is ending, the one that is starting, and two that the loads may have reached.
 const WORK_STAGES: u32 = 4;
 
-/// Registers for a thread that loads and for one that computes. With one panel there is no need to trade.
-const REGISTERS: [u32; 2] = if PANELS == 3 { [32, 160] } else { [40, 232] };
+/// Registers for a thread that loads and for one that computes. Threads that copy keep those that they start with.
+const REGISTERS: [u32; 2] = if PANELS == 3 { [32, 160] } else { [40, if IS_CONVERTED { 216 } else { 232 }] };
+/// Two warpgroups can each have all the registers that a thread can.
+const TRADES_REGISTERS: bool = PANELS > 1 || IS_CONVERTED;
 
 type QueryTile = Tile<64, { TILING.qk_dim }>;
 type KeyTile = Tile<KEYS, { TILING.qk_dim }>;
@@ -81,12 +89,12 @@ impl Rings {
 
     /// Every warp that reads a stage gives it back for itself.
     fn init(&self) {
-        let loaders = if self.keys_are_values { 1 } else { 2 };
+        let loaders = if self.keys_are_values { LOADERS } else { 2 * LOADERS };
         self.works.init(1, 4 * PANELS + loaders);
         self.queries.init(1, 4);
-        self.keys.init(1, 4 * PANELS * self.ctas);
+        self.keys.init(LOADERS, 4 * PANELS * self.ctas);
         if !self.keys_are_values {
-            self.values.init(1, 4 * PANELS * self.ctas);
+            self.values.init(LOADERS, 4 * PANELS * self.ctas);
         }
         if let Some(pace) = self.pace {
             pace.init();
@@ -110,12 +118,14 @@ crate::entry!(|maps: &Maps, args: Args| {
 
     let warp = warp::index();
     if warp < 4 {
-        if PANELS > 1 {
+        if TRADES_REGISTERS {
             cta::release_registers::<{ REGISTERS[0] }>();
         }
         load(maps, &args, rings, warp);
+    } else if IS_CONVERTED && warp >= 4 * (1 + PANELS) {
+        copy(&args, rings, warp - 4 * (1 + PANELS));
     } else {
-        if PANELS > 1 {
+        if TRADES_REGISTERS {
             cta::claim_registers::<{ REGISTERS[1] }>();
         }
         compute::run(maps, &args, rings, warp / 4 - 1);
@@ -133,6 +143,7 @@ fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
             rings.queries.producer(),
             rings.pace,
         ),
+        1 | 2 if IS_CONVERTED => {}
         1 => BlockLoader::keys(maps, args, rings.keys_are_values)
             .pacing(rings.pace)
             .run(rings.works.consumer(), rings.keys.producer()),
@@ -141,5 +152,19 @@ fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
         }
         3 if PANELS == 1 => prefetch::first_blocks(args, KEYS),
         _ => {}
+    }
+}
+
+fn copy(args: &Args, rings: Rings, warp: u32) {
+    /// One stage is being read and one finished; the others are on their way.
+    const AHEAD: u32 = TILING.stages - 2;
+    if warp < LOADERS {
+        BlockCopier::<LOADERS>::keys(args, warp).run::<AHEAD, _, _>(rings.works.consumer(), rings.keys, rings.pace);
+    } else if !rings.keys_are_values {
+        BlockCopier::<LOADERS>::values(args, warp - LOADERS).run::<AHEAD, _, _>(
+            rings.works.consumer(),
+            rings.values,
+            None,
+        );
     }
 }

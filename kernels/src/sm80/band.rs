@@ -1,0 +1,154 @@
+//! One warp's part of a tile: one or two strips of 16 rows, and all or some of the output's columns.
+
+use core::array::from_fn;
+
+use fmha_params::Span;
+use fmha_params::args::Args;
+use fmha_params::schedule::Work;
+
+use super::pipeline::Pipeline;
+use super::{KEYS, PLAN, TILING, ValueTile, products};
+use crate::epilogue::{Row, Target, store_quad};
+use crate::fragment::{Fragment, Quad};
+use crate::ptx::{math, pin, warp};
+use crate::schedule::SharedWork;
+use crate::scores;
+use crate::softmax::Softmax;
+
+const STRIPS: usize = PLAN.warp_rows as usize / 16;
+const SOFTMAX_STRIPS: usize = if TILING.softmax { STRIPS } else { 0 };
+const COLUMNS: u32 = TILING.v_dim / PLAN.column_warps;
+
+type Scores = [[f32; KEYS as usize / 2]; STRIPS];
+type Weights = [[u32; KEYS as usize / 4]; STRIPS];
+
+/// What the warp has summed so far.
+pub struct Band {
+    warp: u32,
+    softmax: [Softmax<Quad, 2>; STRIPS],
+    output: [[f32; COLUMNS as usize / 2]; STRIPS],
+}
+
+impl Band {
+    /// Goes through all blocks of `work`. In those of which its own rows see nothing, the warp only helps to copy.
+    pub fn compute(args: &Args, warp: u32, work: SharedWork, mut pipeline: Pipeline) -> Self {
+        let mut band = Self { warp, softmax: from_fn(|_| Softmax::default()), output: [[0.0; _]; _] };
+        let spans = Spans::new(band.blocks(args, &work.read(), &pipeline));
+        let mut block = warp::uniform(work.read().blocks.start);
+        loop {
+            while let [.., true] = spans.contain(block) {
+                let mut scores = products::scores(Pipeline::queries(), band.first_row(), pipeline.plain_keys(block));
+                band.observe(args, &mut scores);
+                // With no barrier between the exponentials and the product, the assembler can interleave them.
+                let values = pipeline.plain_values(block);
+                let weights = band.weigh(args, scores);
+                band.accumulate(weights, values);
+                block += 1;
+            }
+            let [true, is_visible, is_unmasked, _] = spans.contain(block) else { return band };
+            let keys = pipeline.keys(block);
+            if is_visible {
+                let mut scores = products::scores(Pipeline::queries(), band.first_row(), keys);
+                band.adjust(args, &mut scores, work, block, is_unmasked);
+                band.observe(args, &mut scores);
+                // Packed, the weights leave registers for converting V.
+                let mut weights = band.weigh(args, scores);
+                weights.iter_mut().for_each(pin);
+                band.accumulate(weights, pipeline.values(block));
+            } else {
+                pipeline.values(block);
+            }
+            block += 1;
+        }
+    }
+
+    /// Normalises and stores the output.
+    pub fn store(mut self, args: &Args, work: &Work) {
+        let leader = warp::lane().is_multiple_of(4) & (self.first_column() == 0);
+        for strip in 0..STRIPS {
+            let (rows, totals) = (self.rows(args, strip), self.softmax[strip].finish(&args.units));
+            let targets = [0, 1].map(|row| Target::of_work(args, work, rows[row], totals[row], leader));
+            Quad::scale(&mut self.output[strip], targets.map(|target| target.factor));
+            store_quad(&self.output[strip], &targets, self.first_column());
+        }
+    }
+
+    /// The tile's blocks; those of which the warp's rows see something; those of which they see everything; and the
+    /// plain ones, which need nothing but the two products and the softmax.
+    fn blocks(&self, args: &Args, work: &Work, pipeline: &Pipeline) -> [Span; 4] {
+        let (first, heads) = (self.first_row(), args.schedule.tile_heads);
+        let tokens = Span::new(first / heads, (first + PLAN.warp_rows).div_ceil(heads).min(work.tokens));
+        let (unmasked, even) = (work.view.unmasked_blocks(tokens, KEYS), pipeline.plain_blocks(work));
+        let plain = Span::new(unmasked.start.max(even.start), unmasked.end.min(even.end));
+        let visible = if tokens.is_empty() { Span::default() } else { work.view.blocks(tokens, KEYS) };
+        [work.blocks, visible, unmasked, if tokens.is_empty() | args.units.explicit { Span::default() } else { plain }]
+    }
+
+    /// Applies the rarely used parts of scoring, and the mask.
+    fn adjust(&self, args: &Args, scores: &mut Scores, work: SharedWork, block: u32, is_unmasked: bool) {
+        for strip in 0..STRIPS {
+            if args.units.explicit {
+                let work = work.read();
+                let heads = self.rows(args, strip).map(|row| work.head + row.head);
+                scores::score::<Quad, _, _>(&mut scores[strip], args, block * KEYS, work.kv_head, heads);
+            }
+            if !is_unmasked {
+                let view = work.read().view;
+                let visible = self.rows(args, strip).map(|row| view.keys(row.token));
+                scores::mask::<Quad, _, _>(&mut scores[strip], block * KEYS, visible);
+            }
+        }
+    }
+
+    /// Raises the rows' maxima to meet `scores`.
+    fn observe(&mut self, args: &Args, scores: &mut Scores) {
+        for strip in 0..SOFTMAX_STRIPS {
+            let rescale = self.softmax[strip].observe(&mut scores[strip], &args.units);
+            if rescale.needed {
+                core::hint::cold_path();
+                Quad::scale(&mut self.output[strip], rescale.factors);
+            }
+        }
+    }
+
+    fn weigh(&mut self, args: &Args, mut scores: Scores) -> Weights {
+        for strip in 0..SOFTMAX_STRIPS {
+            self.softmax[strip].weigh(&mut scores[strip], &args.units);
+        }
+        from_fn(|strip| math::pack_all(&scores[strip]))
+    }
+
+    fn accumulate(&mut self, weights: Weights, values: ValueTile) {
+        let first_column = self.first_column();
+        products::accumulate(&mut self.output, weights, values, first_column);
+    }
+
+    fn first_row(&self) -> u32 {
+        self.warp / PLAN.column_warps * PLAN.warp_rows
+    }
+
+    fn first_column(&self) -> u32 {
+        self.warp % PLAN.column_warps * COLUMNS
+    }
+
+    /// The thread's two rows in `strip`.
+    fn rows(&self, args: &Args, strip: usize) -> [Row; 2] {
+        let first = self.first_row() + 16 * strip as u32 + warp::lane_afresh() / 4;
+        [first, first + 8].map(|row| Row::new(&args.schedule, 0, row))
+    }
+}
+
+/// Four spans that all lanes agree on, in one register: each of the first eight lanes holds one end.
+struct Spans(u32);
+
+impl Spans {
+    fn new(spans: [Span; 4]) -> Self {
+        let end = |lane: usize| if lane % 2 == 0 { spans[lane / 2].start } else { spans[lane / 2].end };
+        Self((0..8).fold(0, |own, lane| if warp::lane() == lane as u32 { end(lane) } else { own }))
+    }
+
+    fn contain(&self, index: u32) -> [bool; 4] {
+        let passed = warp::ballot(index >= self.0);
+        from_fn(|span| passed >> (2 * span) & 0b11 == 0b01)
+    }
+}

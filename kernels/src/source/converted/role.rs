@@ -1,0 +1,49 @@
+//! Copying as a role of its own, beside tensor cores that read shared memory by themselves.
+
+use super::BlockCopier;
+use crate::ptx::{copy, shared, warp};
+use crate::ring::{Consumer, Ring};
+use crate::schedule::SharedWork;
+use crate::source::pace::Pace;
+use crate::tile::Tile;
+
+impl<const WARPS: u32> BlockCopier<'_, WARPS> {
+    /// The whole role: fills `ring` with every block of every tile. Each warp arrives for itself on both rings.
+    ///
+    /// A block is finished only once `AHEAD` later ones have been started, so the ring needs that many stages beyond
+    /// those that its readers hold at once.
+    pub fn run<const AHEAD: u32, const KEYS: u32, const DIM: u32>(
+        self,
+        mut works: Consumer<SharedWork>,
+        ring: Ring<Tile<KEYS, DIM>>,
+        pace: Option<Pace>,
+    ) {
+        let (mut starting, mut finishing) = (ring.producer(), ring.producer());
+        loop {
+            let held = works.wait();
+            let work = held.buffer.read();
+            warp::sync();
+            held.release();
+            if work.is_end() {
+                return;
+            }
+            for block in work.blocks.start..work.blocks.end + AHEAD {
+                if block < work.blocks.end {
+                    self.start(&work, block, starting.acquire().0);
+                    if let (Some(pace), 0) = (pace, self.warp) {
+                        pace.reach(&work, block);
+                    }
+                }
+                copy::commit();
+                if block >= work.blocks.start + AHEAD {
+                    let (tile, full) = finishing.acquire();
+                    copy::wait::<AHEAD>();
+                    self.finish(&work, block - AHEAD, tile);
+                    shared::fence_for_async();
+                    warp::sync();
+                    full.arrive_if(warp::lane() == 0);
+                }
+            }
+        }
+    }
+}
