@@ -123,7 +123,10 @@ crate::entry!(|maps: &Maps, args: Args| {
         }
         load(maps, &args, rings, warp);
     } else if IS_CONVERTED && warp >= 4 * (1 + PANELS) {
-        copy(&args, rings, warp - 4 * (1 + PANELS));
+        // Only `const` keeps the copiers' demands on the tile sizes away from the other kernels.
+        if const { IS_CONVERTED } {
+            copy(&args, rings, warp - 4 * (1 + PANELS));
+        }
     } else {
         if TRADES_REGISTERS {
             cta::claim_registers::<{ REGISTERS[1] }>();
