@@ -1,8 +1,8 @@
 //! fmha's GPU kernels.
 //!
 //! `cargo xtask build` compiles this crate once for each row of [`fmha_params::table`]. So a kernel's tile sizes are
-//! plain constants, taken from [`VARIANT`], and `cfg(arch)` and `cfg(family)` choose its source. Every function is
-//! inlined and every loop over registers unrolled; the build fails on a call, a spill or local memory.
+//! plain constants, taken from [`VARIANT`], and `cfg(arch)`, `cfg(family)` and `cfg(converted)` choose its source.
+//! Every function is inlined and every loop over registers unrolled; the build fails on a call, a spill or local memory.
 //!
 //! The compiler does not know which instructions a whole warp must reach together, and may copy one into both arms of a
 //! branch. Code near them therefore branches only on values that the warp shares, and otherwise selects or predicates.

@@ -6,7 +6,7 @@ use fmha_params::variant::{Family, Source, Tiling};
 use super::schedule::Packing;
 use super::{device_mask, most_keys, saturate};
 use crate::lowering::Target;
-use crate::{Arch, Format, Problem, Result};
+use crate::{Arch, Format, Keys, Problem, Result};
 
 /// Of the narrowest kernels that can run `problem`, the one that should be fastest.
 pub(super) fn choose(problem: &Problem, target: Target) -> Result<Family> {
@@ -22,8 +22,14 @@ pub(super) fn choose(problem: &Problem, target: Target) -> Result<Family> {
     best.map(|(family, _)| family).ok_or_else(|| target.unsupported(reason()))
 }
 
+/// TMA takes some 33 clocks for a box of any size, so threads are faster at pages that leave it under 8 rows a box.
 fn source(problem: &Problem) -> Source {
-    if problem.transposed_v || problem.format == Format::Fp8 { Source::Converted } else { Source::Direct }
+    let has_small_runs = matches!(problem.keys, Keys::Paged { page_size, .. } if !page_size.is_multiple_of(8));
+    if problem.transposed_v || problem.format == Format::Fp8 || has_small_runs && problem.head_dim <= 256 {
+        Source::Converted
+    } else {
+        Source::Direct
+    }
 }
 
 fn can_run(problem: &Problem, family: Family, tiling: Tiling, target: Target) -> bool {

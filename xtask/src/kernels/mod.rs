@@ -9,7 +9,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use fmha_params::bundle::{self, Record};
 use fmha_params::table;
-use fmha_params::variant::{Arch, Element, Variant};
+use fmha_params::variant::{Arch, Element, Source, Variant};
 use rayon::prelude::*;
 
 use crate::shell::{self, root};
@@ -33,6 +33,10 @@ fn target(arch: Arch) -> &'static str {
         Arch::Sm90 => "sm_90a",
         Arch::Sm100 => "sm_100f",
     }
+}
+
+fn is_converted(variant: Variant) -> bool {
+    variant.family.tiling().is_some_and(|tiling| tiling.source == Source::Converted)
 }
 
 fn select(names: &[String]) -> Result<Vec<Kernel>> {
@@ -92,7 +96,8 @@ pub fn build(names: &[String], check: bool) -> Result<()> {
 /// Runs clippy once for each source that `names` selects. Kernels that differ only in constants share theirs.
 pub fn lint(names: &[String]) -> Result<()> {
     let (mut kernels, compiler) = (select(names)?, Compiler::new()?);
-    let source = |kernel: &Kernel| (kernel.variant.arch.name(), kernel.variant.family.name());
+    let source =
+        |kernel: &Kernel| (kernel.variant.arch.name(), kernel.variant.family.name(), is_converted(kernel.variant));
     kernels.sort_by_key(|kernel| (source(kernel), kernel.variant.element != Element::Bf16));
     kernels.dedup_by_key(|kernel| source(kernel));
     kernels.par_iter().try_for_each(|kernel| compiler.lint(*kernel))

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Kernel, target};
+use super::{Kernel, is_converted, target};
 use crate::shell::{self, Run, root};
 use crate::tools;
 
@@ -84,6 +84,7 @@ impl Compiler {
             .env("FMHA_ELEMENT", variant.element.name())
             .arg(format!("--cfg=arch={:?}", variant.arch.name()))
             .arg(format!("--cfg=family={:?}", variant.family.name()))
+            .args(is_converted(variant).then_some("--cfg=converted"))
             .arg(format!("-Ctarget-cpu={}", target(variant.arch)))
             .arg(format!("--extern=fmha_params={}", self.out.join("libfmha_params.rlib").display()))
             .args(["-Ccodegen-units=1", "-Zmerge-functions=disabled", "-Zcross-crate-inline-threshold=always"])

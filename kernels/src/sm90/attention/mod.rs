@@ -22,6 +22,7 @@ use fmha_params::variant::{Source, Tiling};
 use crate::ptx::{barrier, cluster, cta, grid, shared, warp};
 use crate::ring::{Ring, STAGE_BARRIER_BYTES};
 use crate::schedule::SharedWork;
+#[cfg(converted)]
 use crate::source::converted::BlockCopier;
 use crate::source::pace::Pace;
 use crate::source::prefetch;
@@ -123,10 +124,8 @@ crate::entry!(|maps: &Maps, args: Args| {
         }
         load(maps, &args, rings, warp);
     } else if IS_CONVERTED && warp >= 4 * (1 + PANELS) {
-        // Only `const` keeps the copiers' demands on the tile sizes away from the other kernels.
-        if const { IS_CONVERTED } {
-            copy(&args, rings, warp - 4 * (1 + PANELS));
-        }
+        #[cfg(converted)]
+        copy(&args, rings, warp - 4 * (1 + PANELS));
     } else {
         if TRADES_REGISTERS {
             cta::claim_registers::<{ REGISTERS[1] }>();
@@ -158,6 +157,7 @@ fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     }
 }
 
+#[cfg(converted)]
 fn copy(args: &Args, rings: Rings, warp: u32) {
     /// One stage is being read and one finished; the others are on their way.
     const AHEAD: u32 = TILING.stages - 2;
