@@ -1,18 +1,23 @@
 //! The project's tasks: `cargo xtask --help`.
 
 mod kernels;
+mod kit;
+mod lint;
 mod package;
 mod python;
+mod report;
 mod shell;
+mod steps;
 mod stress;
+mod test;
 mod tools;
-
-use std::process::Command;
+mod workspace;
 
 use anyhow::Result;
 use clap::Parser;
 
-use shell::{Run, root};
+use shell::{Run, cargo};
+use steps::Steps;
 
 /// Builds, tests, benchmarks and packages fmha. Each task installs what it needs under target/tools.
 #[derive(Parser)]
@@ -32,14 +37,21 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run every check: on the simulator, and on the GPU if there is one.
+    Test(test::Options),
+    /// Check formatting, lints, types and documentation.
+    Lint {
+        /// Only these.
+        lints: Vec<lint::Lint>,
+    },
+    /// Test and benchmark this machine's GPU, and write a report.
+    Report(report::Options),
+    /// Pack what `report` runs into target/kit.tar.xz, for a GPU machine with no Rust.
+    Kit,
     /// Test the GPU at length, and then under compute-sanitizer.
     Stress(stress::Options),
     /// Put the crates and the wheel in target/dist.
-    Package {
-        /// Then use them, and the last commit through a git URL, as a new user would.
-        #[arg(long)]
-        trial: bool,
-    },
+    Package,
     /// Run clippy on one kernel of each kind.
     LintKernels {
         /// Only the kernels whose names contain one of these.
@@ -56,29 +68,26 @@ enum Task {
         #[arg(long)]
         release: bool,
     },
-    /// Test the Python package: on the GPU if there is one, and else on the simulator.
-    TestPython {
-        /// For pytest.
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        arguments: Vec<String>,
-    },
-    /// Run ruff and mypy.
-    LintPython,
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Build { check, names } => kernels::build(&names, check),
         Task::Run { arguments } => {
-            let example = ["run", "--package=fmha-cli", "--", "run", "--example"];
-            Command::new("cargo").args(example).args(arguments).current_dir(root()).run()
+            cargo(&["run", "--package=fmha-cli", "--", "run", "--example"]).args(arguments).run()
         }
+        Task::Test(options) => test::run(&options),
+        Task::Lint { lints } => {
+            let mut steps = Steps::default();
+            lint::run(&mut steps, &lints);
+            steps.finish()
+        }
+        Task::Report(options) => report::run(&options),
+        Task::Kit => kit::archive(),
         Task::Stress(options) => stress::run(&options),
-        Task::Package { trial } => package::all(trial),
+        Task::Package => package::all(),
         Task::LintKernels { names } => kernels::lint(&names),
         Task::Bench { arguments } => python::bench(&arguments),
         Task::Python { release } => python::build(release).map(drop),
-        Task::TestPython { arguments } => python::test(&arguments),
-        Task::LintPython => python::lint(),
     }
 }

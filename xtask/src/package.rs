@@ -4,12 +4,11 @@ mod trial;
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use crate::python;
-use crate::shell::{Run, root, write};
+use crate::shell::{Run, cargo, root, write};
 
 /// The crates that are released. They share the workspace's version.
 const CRATES: [&str; 5] = ["fmha-params", "fmha-sim", "fmha", "fmha-cli", "fmha-c"];
@@ -17,10 +16,15 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The largest crate that the public registry takes.
 const MOST_CRATE_BYTES: usize = 10 << 20;
 
-pub fn all(trial: bool) -> Result<()> {
+pub fn all() -> Result<()> {
     crates()?;
-    wheel()?;
-    if trial { trial::run() } else { Ok(()) }
+    wheel()
+}
+
+/// Packages the crates, and uses them, and the last commit through a git URL, as a new user would.
+pub fn trial() -> Result<()> {
+    crates()?;
+    trial::run()
 }
 
 fn dist() -> PathBuf {
@@ -33,10 +37,9 @@ fn crate_file(name: &str) -> String {
 
 fn crates() -> Result<()> {
     let target = root().join("target");
-    let mut package = Command::new("cargo");
     // The trial builds them, and more searchingly than Cargo's own check would.
-    package.args(["package", "--no-verify", "--allow-dirty", "--target-dir"]).arg(&target);
-    package.args(CRATES.map(|name| format!("--package={name}"))).current_dir(root()).read()?;
+    let mut package = cargo(&["package", "--no-verify", "--allow-dirty", "--target-dir"]);
+    package.arg(&target).args(CRATES.map(|name| format!("--package={name}"))).read()?;
     for file in CRATES.map(crate_file) {
         let bytes = fs::read(target.join("package").join(&file))?;
         ensure!(bytes.len() <= MOST_CRATE_BYTES, "{file} is too large to publish: {} bytes", bytes.len());

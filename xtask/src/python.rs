@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{self, Run, root};
+use crate::shell::{self, Run, emptied, root};
 use crate::tools;
 
 /// Builds of FlashAttention-3 and FlashMLA. The other peers are part of torch.
@@ -19,6 +19,10 @@ pub fn interpreter() -> Result<PathBuf> {
     let (python, installed) = (environment.join("bin/python"), environment.join("requirements.txt"));
     let requirements = root().join("python/requirements.txt");
     let wanted = fs::read(&requirements)?;
+    // Another step of `test` may be installing it just now.
+    fs::create_dir_all(&environment)?;
+    let lock = fs::File::create(environment.join("lock"))?;
+    lock.lock()?;
     if !python.exists() || fs::read(&installed).ok().as_ref() != Some(&wanted) {
         eprintln!("installing torch and the Python tools");
         let created = Command::new("python3").args(["-m", "venv"]).arg(&environment).read();
@@ -53,13 +57,6 @@ pub fn wheel(profile: &str) -> Result<PathBuf> {
     Ok(fs::read_dir(folder)?.next().context("maturin wrote no wheel")??.path())
 }
 
-fn emptied(folder: PathBuf) -> Result<PathBuf> {
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    Ok(folder)
-}
-
 /// Unpacks the wheel into target/python, and returns that folder for `PYTHONPATH`.
 pub fn build(release: bool) -> Result<PathBuf> {
     let wheel = wheel(if release { "release" } else { "dev" })?;
@@ -69,9 +66,9 @@ pub fn build(release: bool) -> Result<PathBuf> {
 }
 
 /// The folder of the peers' packages, which are installed only where there is a GPU to run them.
-fn peers() -> Result<PathBuf> {
+pub fn peers() -> Result<PathBuf> {
     let folder = tools::folder().join("peers");
-    if Command::new("nvidia-smi").arg("--list-gpus").read().is_ok() {
+    if tools::has_gpu() {
         let installed = install(&interpreter()?).arg("--no-deps").arg("--target").arg(&folder).args(PEERS).read();
         if let Err(error) = installed {
             eprintln!("going on without FlashAttention-3 and FlashMLA: {error}");

@@ -1,12 +1,13 @@
 //! The long run on a GPU. docs/testing.md describes it.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::shell::{Run, root};
+use crate::shell::Run;
+use crate::tools;
+use crate::workspace::Programs;
 
 /// Each tool, and the suites that are small enough for it. `kernels` runs every kernel once.
 const SANITIZED: [(&str, &[&str]); 3] = [
@@ -38,15 +39,16 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let program = build()?;
+    let programs = Programs::build(tools::has_gpu())?;
+    let program = programs.get("parity")?;
     let filter = |suites: &[&str]| {
         suites.iter().map(|suite| format!("{}::{suite}", options.target)).collect::<Vec<_>>().join(",")
     };
-    let listed = |more: &[&str]| Command::new(&program).args(["--list", &filter(&["stress"])]).args(more).read();
+    let listed = |more: &[&str]| Command::new(program).args(["--list", &filter(&["stress"])]).args(more).read();
     ensure!(listed(&[])? != listed(&["--ignored"])?, "there is no GPU to be the target `{}`", options.target);
 
     let tests = |cases: u64| {
-        let mut tests = Command::new(&program);
+        let mut tests = Command::new(program);
         tests.env("FMHA_CASES", cases.to_string()).env("FMHA_LAUNCHES", options.launches.to_string());
         tests
             .env("FMHA_SEED", options.seed.to_string())
@@ -59,20 +61,11 @@ pub fn run(options: &Options) -> Result<()> {
 
     for (tool, suites) in SANITIZED.into_iter().filter(|_| !options.no_sanitizer) {
         let mut sanitizer = Command::new("compute-sanitizer");
-        sanitizer.args(["--tool", tool, "--error-exitcode", "1"]).arg(&program).args(["--quiet", &filter(suites)]);
+        sanitizer.args(["--tool", tool, "--error-exitcode", "1"]).arg(program).args(["--quiet", &filter(suites)]);
         sanitizer.env("FMHA_SANITIZER", "1").env("FMHA_SEED", options.seed.to_string());
         sanitizer
             .run()
             .with_context(|| format!("{tool} did not pass (compute-sanitizer comes with the CUDA toolkit)"))?;
     }
     Ok(())
-}
-
-/// Builds the tests' program, and gives its path.
-fn build() -> Result<PathBuf> {
-    let mut cargo = Command::new("cargo");
-    cargo.args(["test", "--package=fmha-tests", "--no-run"]).current_dir(root()).run()?;
-    let report = cargo.arg("--message-format=json").read()?;
-    let path = report.split(r#""executable":""#).nth(1).and_then(|rest| rest.split('"').next());
-    Ok(path.context("Cargo names no program")?.into())
 }

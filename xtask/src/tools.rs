@@ -1,5 +1,6 @@
 //! Finds the tools that the tasks need, and installs the missing ones under target/tools.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -53,6 +54,44 @@ pub fn rust_source() -> Result<PathBuf> {
             .context("neither rustup nor micromamba could install rust-src")?;
     }
     find().context("rust-src was installed, but not where it was expected")
+}
+
+/// Whether this machine has an NVIDIA GPU with a working driver.
+pub fn has_gpu() -> bool {
+    Command::new("nvidia-smi").arg("--list-gpus").read().is_ok()
+}
+
+/// A folder that cust's build script takes for a CUDA toolkit.
+pub fn cuda_folder() -> Result<PathBuf> {
+    let cuda = folder().join("cuda");
+    fs::create_dir_all(cuda.join("lib64"))?;
+    Ok(cuda)
+}
+
+/// The same, with a driver in it to link against: this machine's, or else NVIDIA's stub.
+pub fn cuda_to_link() -> Result<PathBuf> {
+    let cuda = cuda_folder()?;
+    let library = cuda.join("lib64/libcuda.so");
+    if !library.exists() {
+        fs::copy(installed_driver().map_or_else(driver_stub, Ok)?, library)?;
+    }
+    Ok(cuda)
+}
+
+fn installed_driver() -> Option<PathBuf> {
+    let cache = Command::new("/sbin/ldconfig").arg("--print-cache").read().unwrap_or_default();
+    // A 64-bit library is listed before its 32-bit twin.
+    let cached = cache.lines().filter_map(|line| line.split_once(" => ")).map(|(_, path)| PathBuf::from(path));
+    let searched = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let mut libraries = cached.chain(std::env::split_paths(&searched).map(|folder| folder.join("libcuda.so.1")));
+    libraries.find(|path| path.ends_with("libcuda.so.1") && path.exists())
+}
+
+fn driver_stub() -> Result<PathBuf> {
+    let package = folder().join("driver-stub");
+    conda_install(&package, "cuda-driver-dev_linux-64=12.9")
+        .context("there is no libcuda.so.1 to link cust against, and micromamba could not install NVIDIA's stub")?;
+    Ok(package.join("targets/x86_64-linux/lib/stubs/libcuda.so"))
 }
 
 /// Installs one package of conda-forge, without its dependencies, into `prefix`.

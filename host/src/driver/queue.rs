@@ -75,6 +75,14 @@ pub(crate) struct TensorMapSpec<'a> {
     pub swizzle: Swizzle,
 }
 
+impl TensorMapSpec<'_> {
+    /// The bytes from the first element to the end of the last.
+    pub fn span(&self) -> u64 {
+        let outer = self.dims[1..].iter().zip(self.strides).map(|(dim, stride)| (dim - 1).saturating_mul(*stride));
+        outer.fold(self.dims[0] * self.dtype.size() as u64, u64::saturating_add)
+    }
+}
+
 /// A live stream whose context is current.
 pub(crate) struct Queue<'a> {
     driver: &'a dyn Driver,

@@ -112,6 +112,11 @@ impl Driver for Cuda {
                 )
             )?;
         }
+        // Drivers for Blackwell may set bit 85 in the map of a small tensor that is not dense, and copies through it
+        // then fault now and then. The release notes of driver 595 tell applications to clear it.
+        if matches!(self.properties.compute_capability, (10, _)) && spec.span() < 128 << 10 {
+            map.0[85 / 8] &= !(1 << (85 % 8));
+        }
         Ok(map)
     }
 

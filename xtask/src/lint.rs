@@ -1,0 +1,64 @@
+//! Formatting, lints, types and documentation, for Rust and Python.
+
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::shell::{Run, cargo, root};
+use crate::steps::{Steps, chosen};
+use crate::{kernels, python, tools, workspace};
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Lint {
+    /// rustfmt.
+    Format,
+    /// clippy on the workspace, with every feature and with the library's fewest.
+    Clippy,
+    /// clippy on one kernel of each kind.
+    Kernels,
+    /// rustdoc's warnings.
+    Docs,
+    /// ruff and mypy.
+    Python,
+}
+
+/// Adds the lints to `steps`; all of them if `lints` is empty.
+pub fn run(steps: &mut Steps, lints: &[Lint]) {
+    for (lint, name) in chosen(lints) {
+        steps.run(format!("lint {name}"), || match lint {
+            Lint::Format => format(),
+            Lint::Clippy => clippy(),
+            Lint::Kernels => kernels::lint(&[]),
+            Lint::Docs => docs(),
+            Lint::Python => python::lint(),
+        });
+    }
+}
+
+fn format() -> Result<()> {
+    cargo(&["fmt", "--all", "--check"]).run()?;
+    cargo(&["fmt", "--check", "--manifest-path=candle/Cargo.toml"]).run()?;
+    Command::new("rustfmt").args(["--check", "--edition=2024", "kernels/src/lib.rs"]).current_dir(root()).run()
+}
+
+/// A Cargo command that links nothing, so that cust is content with an empty folder for CUDA.
+fn unlinked(arguments: &[&str]) -> Result<Command> {
+    let mut command = cargo(arguments);
+    command.arg("--quiet").env("CUDA_LIBRARY_PATH", tools::cuda_folder()?).env("PYO3_NO_PYTHON", "1");
+    Ok(command)
+}
+
+fn clippy() -> Result<()> {
+    let builds: [&[&str]; 3] = [
+        &["--workspace", "--all-targets", workspace::CUST, "--features=fmha-python/extension"],
+        &["--package=fmha"],
+        &["--package=fmha", "--no-default-features"],
+    ];
+    builds.into_iter().try_for_each(|build| unlinked(&["clippy"])?.args(build).args(["--", "-Dwarnings"]).run())
+}
+
+fn docs() -> Result<()> {
+    let mut doc = unlinked(&["doc", "--no-deps", "--workspace", workspace::CUST])?;
+    doc.env("RUSTDOCFLAGS", "-Dwarnings").run()
+}

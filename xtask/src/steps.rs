@@ -1,0 +1,49 @@
+//! Runs named steps one after another, whether or not the earlier ones failed.
+
+use std::fmt::{Display, Write};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+/// The steps that have run.
+#[derive(Default)]
+pub struct Steps(Vec<Outcome>);
+
+struct Outcome {
+    name: String,
+    seconds: u64,
+    passed: bool,
+}
+
+impl Steps {
+    pub fn run(&mut self, name: impl Display, step: impl FnOnce() -> Result<()>) {
+        println!("\n==== {name}");
+        let start = Instant::now();
+        let passed = step().inspect_err(|error| println!("{name} failed: {error:#}")).is_ok();
+        self.0.push(Outcome { name: name.to_string(), seconds: start.elapsed().as_secs(), passed });
+    }
+
+    /// Each step's verdict and time, in Markdown.
+    pub fn table(&self) -> String {
+        let width = self.0.iter().map(|step| step.name.len()).fold(4, usize::max);
+        let mut table = format!("| {:width$} | Result | Seconds |\n|-{:-<width$}-|--------|--------:|\n", "Step", "");
+        for Outcome { name, seconds, passed } in &self.0 {
+            let _ = writeln!(table, "| {name:width$} | {} | {seconds:7} |", if *passed { "passed" } else { "FAILED" });
+        }
+        table
+    }
+
+    /// Prints the table, and fails if any step did.
+    pub fn finish(self) -> Result<()> {
+        println!("\n{}", self.table());
+        let failed: Vec<_> = self.0.into_iter().filter(|step| !step.passed).map(|step| step.name).collect();
+        ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
+        Ok(())
+    }
+}
+
+/// The choices that were made on the command line, or all if none was, each with its name there.
+pub fn chosen<T: clap::ValueEnum + Copy>(choices: &[T]) -> Vec<(T, String)> {
+    let name = |choice: &T| choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+    if choices.is_empty() { T::value_variants() } else { choices }.iter().map(|it| (*it, name(it))).collect()
+}

@@ -1,0 +1,47 @@
+//! One build of the workspace's tests, examples and programs, which all tasks share.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::shell::{Run, cargo};
+use crate::tools;
+
+/// Adds the driver cust to everything that can use it.
+pub const CUST: &str = "--features=fmha/cust,fmha-cli/cust,fmha-tests/cust";
+/// The examples that use the simulator where there is no GPU.
+pub const EXAMPLES: [&str; 3] = ["quickstart", "service", "deepseek_v4"];
+/// The examples that need a GPU.
+pub const GPU_EXAMPLES: [&str; 2] = ["cudarc", "cust"];
+
+/// `cargo test` on everything. With `cust`, the programs start only where there is a driver.
+pub fn cargo_test(cust: bool) -> Result<Command> {
+    let mut test = cargo(&["test", "--workspace"]);
+    if cust {
+        test.arg(CUST).env("CUDA_LIBRARY_PATH", tools::cuda_to_link()?);
+    }
+    Ok(test)
+}
+
+/// The executables that [`cargo_test`] builds.
+pub struct Programs(Vec<PathBuf>);
+
+impl Programs {
+    pub fn build(cust: bool) -> Result<Self> {
+        let mut test = cargo_test(cust)?;
+        test.arg("--no-run").run()?;
+        let report = test.arg("--message-format=json").read()?;
+        let paths = report.split(r#""executable":""#).skip(1).filter_map(|rest| rest.split('"').next());
+        Ok(Self(paths.map(PathBuf::from).collect()))
+    }
+
+    /// A program or an example by its name, or else a test by its name without Cargo's hash.
+    pub fn get(&self, name: &str) -> Result<&Path> {
+        let is_test = |path: &&PathBuf| {
+            path.file_name().and_then(|file| file.to_str()?.rsplit_once('-')).is_some_and(|(stem, _)| stem == name)
+        };
+        let found = self.0.iter().find(|path| path.ends_with(name)).or_else(|| self.0.iter().find(is_test));
+        found.map(PathBuf::as_path).with_context(|| format!("Cargo built no program `{name}`"))
+    }
+}
