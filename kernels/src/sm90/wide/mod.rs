@@ -15,7 +15,9 @@
 
 mod half;
 mod scorer;
+#[cfg_attr(family = "wide", expect(dead_code, reason = "only gathered keys need all of it"))]
 mod stage;
+#[cfg_attr(family = "wide", expect(dead_code, reason = "likewise"))]
 mod works;
 
 #[cfg(family = "wide")]
