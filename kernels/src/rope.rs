@@ -42,7 +42,7 @@ impl Angles {
             // SAFETY: the position was clamped to the table.
             f32::from_bits(unsafe { global::load_or(offset < Rope::CHANNELS, address, neutral.to_bits()) })
         });
-        [math::fma(even, cos, odd * sin), math::fma(odd, cos, -even * sin)]
+        turn([even, odd], cos, sin)
     }
 }
 
@@ -65,4 +65,26 @@ pub fn rotate_quad<const N: usize>(
             }
         }
     }
+}
+
+/// Like [`rotate_quad`] for an accumulator that ends with the rotated channels, in few registers.
+pub fn rotate_last_slab<const N: usize>(output: &mut [f32; N], call: &Gathered, work: &Work, tokens: [u32; 2]) {
+    for row in 0..2 {
+        let Some(angles) = Angles::of(call, work, tokens[row]) else { return };
+        let first = angles.address + u64::from(warp::lane() % 4 * 4);
+        for group in 0..8 {
+            // SAFETY: the position was clamped to the table.
+            let [cos, sin] = [0, 128].map(|half| unsafe { global::load_f32(first + half + 16 * group as u64) });
+            let at = N - 32 + 4 * group + 2 * row;
+            [output[at], output[at + 1]] = turn([output[at], output[at + 1]], cos, sin);
+            if group % 4 == 3 {
+                // No later load is lifted above this.
+                warp::sync();
+            }
+        }
+    }
+}
+
+fn turn([even, odd]: [f32; 2], cos: f32, sin: f32) -> [f32; 2] {
+    [math::fma(even, cos, odd * sin), math::fma(odd, cos, -even * sin)]
 }

@@ -31,6 +31,8 @@ pub struct SharedPlan {
     pub notes: u32,
     /// The totals of two tiles.
     pub totals: u32,
+    /// Where the walk through the schedule stands.
+    pub walk: u32,
     /// The queue of work.
     pub works: u32,
 }
@@ -43,7 +45,8 @@ impl SharedPlan {
         let query_rest = stages * STAGE_BYTES;
         let notes = query_rest + rest_bytes;
         let totals = notes + stages * NOTE_BYTES;
-        Self { stages, query_rest, notes, totals, works: totals + 2 * TOTALS_BYTES }
+        let walk = totals + 2 * TOTALS_BYTES;
+        Self { stages, query_rest, notes, totals, walk, works: walk + 16 }
     }
 }
 

@@ -7,7 +7,7 @@
 //! |---|---|---|---|
 //! | 0 to 3 | [`scorer`] | Q | `Q K^T` and the softmax |
 //! | 4 to 7 | left [`half`] | output channels 0 to 255 | `P V`; loads those channels of Q, K and V |
-//! | 8 to 11 | right [`half`] | output channels 256 to 511 | likewise; warp 8 also walks the schedule |
+//! | 8 to 11 | right [`half`] | output channels 256 to 511 | likewise; warp 8 also keeps the [`works`] coming |
 //!
 //! Everything passes through one ring of [`stage`]s, as a sequence of *items*: a tile's Q, its blocks, the next
 //! tile's Q, and so on. So the loads run ahead across tiles, and one tile's output is stored under the next one's scores.

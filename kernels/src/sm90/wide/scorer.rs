@@ -31,6 +31,7 @@ const DELAYS_RIGHT: bool = STAGES > 2;
 
 /// The whole role.
 pub fn run(call: Call) {
+    works::start(call);
     let (mut ring, mut tile) = (Stage::default(), 0);
     let has_own_values = call.has_own_values();
     loop {

@@ -8,6 +8,7 @@ use fmha_params::wide::{KEYS, NOTE_BYTES, STAGE_BYTES};
 
 use super::{HAS_TAIL, PLAN, STAGES, is_quad_leader, quad};
 use crate::ptx::barrier::Barrier;
+use crate::ptx::cta::NamedBarrier;
 use crate::ptx::{cta, shared, warp};
 use crate::tile::{Shared, Tile};
 
@@ -21,6 +22,11 @@ impl Side {
 
     pub fn first_slab(self) -> u32 {
         4 * self.0
+    }
+
+    /// Where its four warps meet.
+    pub fn warpgroup(self) -> NamedBarrier<128> {
+        NamedBarrier(2 + self.0)
     }
 
     /// Whether it loads the ninth slab too.

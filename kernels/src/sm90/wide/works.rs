@@ -3,7 +3,7 @@
 //! Nobody gives a slot back: the ring of stages keeps the roles within five tiles of each other.
 
 use fmha_params::Span;
-use fmha_params::schedule::Walk;
+use fmha_params::schedule::{Walk, Work};
 use fmha_params::wide::{TOTALS_BYTES, WORK_SLOT_BYTES, WORK_SLOTS};
 
 use super::source::Call;
@@ -14,8 +14,8 @@ use crate::schedule::{SharedWork, ThisWarp, start_walk};
 use crate::softmax::Totals;
 use crate::tile::Shared;
 
-/// The warp that walks the schedule. The right half has the most time to spare at the start of a tile.
-const WALKER: u32 = 8;
+/// How many tiles the loads can be ahead, a tile being at least two items.
+pub const AHEAD: u32 = 2;
 
 fn published(tile: u32) -> Barrier {
     const { assert!(8 + SharedWork::BYTES <= WORK_SLOT_BYTES) };
@@ -56,26 +56,36 @@ pub fn totals(tile: u32) -> [Totals; 2] {
     [0, 2].map(|at| Totals { max: words[at], sum: words[at + 1] })
 }
 
-/// Fills the queue, in one warp. In the others it does nothing.
-pub struct Publisher(Option<Walk>);
-
-impl Publisher {
-    pub fn new(call: Call) -> Self {
-        Self((warp::index() == WALKER).then(|| start_walk(call.scheduled(), KEYS)))
-    }
-
-    /// Publishes the next tile, whose number is `tile`.
-    pub fn publish(&mut self, call: Call, tile: u32) {
-        let Some(walk) = &mut self.0 else { return };
-        let work = walk.next(call.scheduled(), ThisWarp);
-        if work.is_end() {
-            self.0 = None;
+/// Starts the walk and publishes the first [`AHEAD`] tiles, from a warp of the scorer, which has nothing to do yet.
+pub fn start(call: Call) {
+    if warp::index() == 0 {
+        let (mut walk, mut tile) = (start_walk(call.scheduled(), KEYS), 0);
+        while tile < AHEAD {
+            publish(call, &mut walk, tile);
+            tile = warp::uniform(tile + 1);
         }
-        // Every other warp waits for this one, so one wait covers them all.
-        grid::wait_for_earlier_kernels();
-        of(tile).write(work);
-        published(tile).arrive_if(warp::lane() == 0);
     }
+}
+
+/// Publishes a later tile, from a warp of the right half, which has the most time to spare at the start of a tile.
+pub fn extend(call: Call, tile: u32) {
+    if warp::index() == 8 {
+        wait(tile - 1);
+        let progress = shared::load_words(shared::base() + PLAN.walk);
+        publish(call, &mut Walk::resume(KEYS, grid::cta(), grid::ctas(), progress), tile);
+    }
+}
+
+fn publish(call: Call, walk: &mut Walk, tile: u32) {
+    let has_ended = tile != 0 && of(tile - 1).read().is_end();
+    let work = if has_ended { Work::default() } else { walk.next(call.scheduled(), ThisWarp) };
+    // Every other warp waits for this one, so one wait covers them all.
+    grid::wait_for_earlier_kernels();
+    warp::sync();
+    shared::store_words_if(warp::lane() == 0, shared::base() + PLAN.walk, walk.progress());
+    of(tile).write(work);
+    published(tile).arrive_if(warp::lane() == 0);
+    warp::sync();
 }
 
 /// One of a tile's items.

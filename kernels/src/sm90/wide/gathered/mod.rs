@@ -4,7 +4,7 @@ mod rows;
 
 use fmha_params::Span;
 use fmha_params::args::{Args, Maps};
-use fmha_params::gathered::{Block, Format, Gathered, Rope};
+use fmha_params::gathered::{Block, Format, Gathered};
 use fmha_params::schedule::Work;
 use fmha_params::variant::Element;
 
@@ -204,13 +204,8 @@ impl Masks {
 
 /// Rotates the last channels back, if the call asks for that.
 pub fn conclude(call: Call, output: &mut Output, work: SharedWork, side: Side) {
-    const FIRST: usize = 128 - Rope::CHANNELS as usize / 2;
     if side == Side::RIGHT && call.gathered.rope.positions.exists() {
-        let mut last: [f32; 128 - FIRST] = core::array::from_fn(|i| output[FIRST + i]);
         let tokens = query_rows(call).map(|row| row.token);
-        rope::rotate_quad(&mut last, call.gathered, &work.read(), tokens, 512 - Rope::CHANNELS);
-        for i in 0..last.len() {
-            output[FIRST + i] = last[i];
-        }
+        rope::rotate_last_slab(output, call.gathered, &work.read(), tokens);
     }
 }
