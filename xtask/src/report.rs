@@ -38,6 +38,11 @@ pub fn run(options: &Options) -> Result<()> {
         None => (kit::build()?, python::interpreter()?, vec![python::peers()?]),
     };
     let commit = fs::read_to_string(kit.join("commit")).context("that folder is not a kit")?;
+    // Without a GPU, its tests would be skipped and the examples simulated, and both would look like passes.
+    let opened = Command::new("timeout").arg("30").arg(kit.join("bin/fmha")).args(["diagnose", "--device=cuda"]).read();
+    if let Some(error) = opened.err().filter(|error| error.to_string().contains("no CUDA device")) {
+        return Err(error);
+    }
     fs::create_dir_all(&options.out)?;
     let out = options.out.canonicalize()?;
     let inherited = var_os("PYTHONPATH").unwrap_or_default();
