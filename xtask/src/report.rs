@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::shell::write;
+use crate::shell::{Run, write};
 use crate::steps::Steps;
 use crate::workspace::{EXAMPLES, GPU_EXAMPLES};
 use crate::{kit, python, tools};
