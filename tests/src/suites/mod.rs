@@ -4,6 +4,7 @@ mod addresses;
 mod append;
 mod basic;
 mod calibration;
+mod converted;
 mod exact;
 mod faults;
 mod foreign;
@@ -36,6 +37,7 @@ const SUITES: &[(&str, Register)] = &[
     ("faults", graphs::register),
     ("faults", foreign::register),
     ("exact", exact::register),
+    ("converted", converted::register),
     ("gathered", gathered::register),
     ("merge", merge::register),
     ("append", append::register),

@@ -1,0 +1,37 @@
+//! Keys and values that threads widen or transpose on their way.
+
+use float8::F8E4M3;
+use fmha::{DType, Format, Mask, Operand, Problem};
+
+use crate::harness::{Case, Data, Outcome, Suite, Target, ensure};
+
+pub fn register(suite: &mut Suite) {
+    let fp8 = |problem: Problem| problem.format(Format::Fp8);
+    let transposed = |problem: Problem| problem.transposed_v(true);
+    for dim in [48, 128, 256, 512, 576] {
+        // Both ends of the window lie within a group of 8 keys, whose other keys are NaN.
+        let windowed = Case::dense(&[(3, 301), (3, 5)], 2, dim).mask(Mask::Window(150));
+        let cases = [windowed.clone().with(transposed), windowed.with(transposed).with(fp8)];
+        suite.cases(&format!("transposed_d{dim}"), cases);
+        let paged = Case::paged(&[(1, 900), (20, 70)], 4, dim, 5).kv_heads(1).mask(Mask::Causal).with(fp8);
+        suite.cases(&format!("fp8_d{dim}"), [paged.clone(), paged.with(|problem| problem.k_as_v(true))]);
+    }
+    suite.case("many_uneven_tiles", Case::dense(&[(260, 400); 2], 2, 64).mask(Mask::Causal).with(fp8));
+    for dtype in [DType::Bf16, DType::F16] {
+        suite.test(&format!("every_fp8_code_in_{dtype}"), move |target| every_code(target, dtype));
+    }
+}
+
+/// With one key, the output is its value: here all 256 codes, subnormal numbers and NaN included.
+fn every_code(target: &Target, dtype: DType) -> Outcome {
+    let case = Case::single(1, 1, 256).dtype(dtype).data(Data::Probe).with(|problem| problem.format(Format::Fp8));
+    let (mut image, codes) = (case.image()?, Vec::from_iter(0..=u8::MAX));
+    image.bytes_mut(Operand::V, &[0, 0, 0])[..codes.len()].copy_from_slice(&codes);
+    image.fill(Operand::VScale, |_| 1.0);
+    let found = target.run(&case, &target.plan(&case)?, &image)?.values(Operand::Out);
+    for code in codes {
+        let (expected, found) = (F8E4M3::from_bits(code).to_f32(), found[usize::from(code)]);
+        ensure!(found == expected || found.is_nan() && expected.is_nan(), "{code:#x} is {expected}, not {found}");
+    }
+    Ok(())
+}
