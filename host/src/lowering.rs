@@ -15,6 +15,8 @@ pub(crate) struct Target {
     /// The architecture whose bundle the kernels come from.
     pub arch: Arch,
     pub sm_count: u32,
+    /// The most shared memory that one CTA can have.
+    pub max_shared_bytes: u32,
 }
 
 impl Target {
@@ -25,6 +27,15 @@ impl Target {
             family,
             element: if dtype == DType::F16 { Element::F16 } else { Element::Bf16 },
         }
+    }
+
+    /// How many CTAs of `family` run at once. GPUs that share an architecture's kernels differ in shared memory.
+    pub fn slots(self, family: Family) -> u32 {
+        /// What the driver keeps for each CTA.
+        const RESERVED_BYTES: u32 = 1024;
+        let footprint = family.footprint();
+        let fitting = (self.max_shared_bytes + RESERVED_BYTES) / (footprint.shared_bytes + RESERVED_BYTES);
+        self.sm_count * footprint.ctas_per_sm.min(fitting).max(1)
     }
 
     pub fn unsupported(self, reason: impl Into<String>) -> Error {

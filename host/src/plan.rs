@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use crate::driver::{Kernel, Queue};
+use fmha_params::sm90::SHARED_LIMIT;
+
+use crate::driver::{Kernel, Properties, Queue};
 use crate::lowering::{Lowering, Operation, Target};
 use crate::tensors::Operands;
 use crate::{Arch, AsStream, DType, Device, Error, Layout, Operand, RawTensors, Result, Tensors, bundle};
@@ -23,7 +25,8 @@ pub struct Plan {
 impl Plan {
     pub(crate) fn new(operation: &impl Operation, device: &Device) -> Result<Self> {
         let mut layouts = operation.checked_layouts()?;
-        let target = target(operation, device.arch(), device.sm_count())?;
+        let &Properties { sm_count, max_shared_bytes, .. } = device.driver().properties();
+        let target = Target { arch: arch(operation, device.arch())?, sm_count, max_shared_bytes };
         let lowering = (!operation.is_empty()).then(|| operation.lower(target)).transpose()?;
         let names = lowering.iter().flat_map(|lowering| lowering.kernel_names());
         let kernels = names.map(|name| device.kernel(target.arch, &name)).collect::<Result<_>>()?;
@@ -109,20 +112,19 @@ impl fmt::Debug for Plan {
     }
 }
 
-pub(crate) fn support(operation: &impl Operation, arch: Arch) -> Result<()> {
-    /// The number of SMs shapes a grid, and never decides whether there is a kernel.
-    const ANY_SM_COUNT: u32 = 132;
+pub(crate) fn support(operation: &impl Operation, native: Arch) -> Result<()> {
     operation.checked_layouts()?;
-    let target = target(operation, arch, ANY_SM_COUNT)?;
+    // The size of a GPU shapes a grid, and never decides whether there is a kernel.
+    let target = Target { arch: arch(operation, native)?, sm_count: 132, max_shared_bytes: SHARED_LIMIT };
     if operation.is_empty() {
         return Ok(());
     }
     operation.lower(target)?.kernel_names().iter().try_for_each(|name| bundle::find(target.arch, name).map(drop))
 }
 
-fn target(operation: &impl Operation, native: Arch, sm_count: u32) -> Result<Target> {
+fn arch(operation: &impl Operation, native: Arch) -> Result<Arch> {
     match operation.forced_arch().unwrap_or(native) {
-        arch if arch == native || arch == Arch::Sm80 => Ok(Target { arch, sm_count }),
+        arch if arch == native || arch == Arch::Sm80 => Ok(arch),
         arch => Err(Error::UnsupportedDevice(format!("{arch} kernels do not run on an {native} device"))),
     }
 }

@@ -57,7 +57,7 @@ pub(super) fn plan(problem: &Problem, family: Family, tiling: Tiling, target: Ta
     let call = Call {
         problem,
         blocks: keys.div_ceil(tiling.keys).max(1),
-        slots: target.sm_count * family.footprint().ctas_per_sm,
+        slots: target.slots(family),
         lengths_vary: problem.kv_lens
             || !matches!((problem.queries, problem.keys), (Queries::Dense { .. }, Keys::Dense { .. })),
     };

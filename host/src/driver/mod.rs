@@ -21,6 +21,8 @@ pub(crate) struct Properties {
     pub name: String,
     pub compute_capability: (u32, u32),
     pub sm_count: u32,
+    /// The most shared memory that one CTA can have.
+    pub max_shared_bytes: u32,
     /// `cudarc`, `cust` or `simulator`.
     pub driver: &'static str,
     pub context: ContextId,

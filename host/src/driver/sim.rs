@@ -52,6 +52,7 @@ impl Sim {
             name: format!("sim{major}0"),
             compute_capability: (major, 0),
             sm_count: options.sm_count,
+            max_shared_bytes: arch.max_shared_bytes(),
             driver: "simulator",
             context: new_handle(),
         };

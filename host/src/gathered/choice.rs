@@ -84,7 +84,7 @@ impl<'a> Call<'a> {
             blocks: pools().map(|pool| entries(pool).div_ceil(shape.keys)).sum::<u32>().max(1),
             block_clocks: block_clocks.into(),
             lengths_vary: pools().any(|pool| !matches!(pool.selection, Selection::Listed { lens: false, .. })),
-            slots: (target.sm_count * family.footprint().ctas_per_sm / shape.cluster).max(1),
+            slots: (target.slots(family) / shape.cluster).max(1),
         })
     }
 

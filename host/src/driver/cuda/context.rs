@@ -1,7 +1,7 @@
 //! A CUDA context, from its adoption to the unloading of its kernels.
 
 use std::any::Any;
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::sync::{Mutex, PoisonError};
 
 use super::api::{self, Api, call, query};
@@ -12,8 +12,7 @@ pub(crate) struct Cuda {
     pub(super) api: &'static Api,
     pub(super) properties: Properties,
     #[cfg(feature = "cust")]
-    pub(super) ordinal: c_int,
-    pub(super) max_shared_bytes: c_int,
+    pub(super) ordinal: std::ffi::c_int,
     pub(super) modules: Mutex<Vec<usize>>,
     /// Keeps the context alive, until the very end of the drop.
     owner: Box<dyn Any + Send + Sync>,
@@ -44,16 +43,15 @@ impl Cuda {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
             compute_capability: (attribute(api::DEVICE_MAJOR)? as u32, attribute(api::DEVICE_MINOR)? as u32),
             sm_count: attribute(api::DEVICE_SM_COUNT)? as u32,
+            max_shared_bytes: attribute(api::DEVICE_MAX_SHARED_OPT_IN)? as u32,
             driver,
             context,
         };
-        let max_shared_bytes = attribute(api::DEVICE_MAX_SHARED_OPT_IN)?;
         Ok(Self {
             api,
             properties,
             #[cfg(feature = "cust")]
             ordinal,
-            max_shared_bytes,
             modules: Mutex::default(),
             owner: Box::new(owner),
         })

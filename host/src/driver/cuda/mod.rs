@@ -73,8 +73,8 @@ impl Driver for Cuda {
             let module = query!(self.api, cuModuleLoadData(image.as_ptr().cast()))?;
             self.modules.lock().unwrap_or_else(PoisonError::into_inner).push(module);
             let function = query!(self.api, cuModuleGetFunction(module, name.as_ptr()))?;
-            let dynamic =
-                self.max_shared_bytes - query!(self.api, cuFuncGetAttribute(api::FUNCTION_STATIC_SHARED, function))?;
+            let dynamic = self.properties.max_shared_bytes as i32
+                - query!(self.api, cuFuncGetAttribute(api::FUNCTION_STATIC_SHARED, function))?;
             call!(self.api, cuFuncSetAttribute(function, api::FUNCTION_MAX_DYNAMIC_SHARED, dynamic))?;
             Ok(function)
         }
