@@ -4,7 +4,7 @@ use fmha_params::layout::SLAB_COLUMNS;
 
 use crate::fp8;
 use crate::ptx::{copy, shared, warp};
-use crate::tile::{Place, Tile};
+use crate::tile::Tile;
 
 /// How a warp's lanes cover a few rows of one slab with 16 bytes each, for elements of `BYTES` bytes.
 struct Pass<const BYTES: u32>;
@@ -12,6 +12,11 @@ struct Pass<const BYTES: u32>;
 impl<const BYTES: u32> Pass<BYTES> {
     const LANES_IN_ROW: u32 = SLAB_COLUMNS * BYTES / 16;
     const ROWS: u32 = 32 / Self::LANES_IN_ROW;
+
+    /// Each warp's share of `rows`. It is at least one pass, so the last warps may have none.
+    fn share(rows: u32, warps: u32) -> u32 {
+        (rows / warps).max(Self::ROWS)
+    }
 
     /// This lane's row and first column.
     fn cell() -> (u32, u32) {
@@ -31,10 +36,14 @@ pub fn start<const WARPS: u32, const BYTES: u32, const ROWS: u32, const DIM: u32
     channels: u32,
     address: impl Fn(u32) -> u64,
 ) {
-    const { assert!(ROWS.is_multiple_of(WARPS * Pass::<BYTES>::ROWS) && (ROWS / WARPS).is_power_of_two()) };
-    let count = (ROWS / WARPS).min(32);
-    for index in 0..ROWS / WARPS / count {
-        let first = warp * (ROWS / WARPS) + index * count;
+    const { assert!(ROWS.is_multiple_of(WARPS) && (ROWS / WARPS).is_power_of_two()) };
+    let share = Pass::<BYTES>::share(ROWS, WARPS);
+    if share * WARPS > ROWS && warp * share >= ROWS {
+        return;
+    }
+    let count = share.min(32);
+    for index in 0..share / count {
+        let first = warp * share + index * count;
         let own = address(first + warp::lane() % count);
         start_passes::<BYTES, _, _>(tile, first, count, channels, |row, down| {
             let [low, high] = [own as u32, (own >> 32) as u32].map(|half| warp::from_lane(half, row + down));
@@ -51,6 +60,7 @@ pub fn start_evenly<const WARPS: u32, const ROWS: u32, const DIM: u32>(
     first: u64,
     stride: u64,
 ) {
+    const { assert!((ROWS / WARPS).is_multiple_of(Pass::<2>::ROWS)) };
     start_passes::<2, _, _>(tile, warp * (ROWS / WARPS), ROWS / WARPS, channels, |row, down| {
         (first + u64::from(row) * stride + u64::from(down) * stride, first != 0)
     });
@@ -83,11 +93,15 @@ fn start_passes<const BYTES: u32, const ROWS: u32, const DIM: u32>(
 pub fn widen<const WARPS: u32, const ROWS: u32, const DIM: u32>(tile: Tile<ROWS, DIM>, warp: u32) {
     /// Loads that are in flight together: the assembler will not lift one above a store.
     const BATCH: usize = 2;
+    let share = Pass::<1>::share(ROWS, WARPS);
+    if share * WARPS > ROWS && warp * share >= ROWS {
+        return;
+    }
     let ((row, column), slabs) = (Pass::<1>::cell(), Tile::<ROWS, DIM>::SLABS);
-    let place: Place<ROWS> = tile.place(warp * (ROWS / WARPS) + row, column);
+    let place = tile.place(warp * share + row, column);
     let half =
         |chunk: u32, half: u32| place.at(chunk / slabs * Pass::<1>::ROWS, chunk % slabs * SLAB_COLUMNS + 8 * half);
-    let chunks = ROWS / WARPS / Pass::<1>::ROWS * slabs;
+    let chunks = share / Pass::<1>::ROWS * slabs;
     let mut loaded = [[0; 4]; BATCH];
     for step in 0..chunks + BATCH as u32 {
         let codes = loaded[step as usize % BATCH];
