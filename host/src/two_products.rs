@@ -1,5 +1,6 @@
 //! The diagnostic that leaves softmax out.
 
+use fmha_params::sm100::Form;
 use fmha_params::table;
 
 use crate::lowering::{Lowering, Operation, Target, operation_methods, setters};
@@ -24,9 +25,9 @@ pub struct TwoProducts {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WeightsPath {
-    /// Through tensor memory.
+    /// Through tensor memory, as for heads of up to 256 channels.
     TensorMemory,
-    /// Through shared memory.
+    /// Through shared memory, in products of 64 rows, as for wider heads.
     SharedMemory,
 }
 
@@ -70,11 +71,14 @@ impl Operation for TwoProducts {
     }
 
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
-        if self.weights.is_some() || self.cta_pair {
+        if target.arch != Arch::Sm100 && (self.weights.is_some() || self.cta_pair) {
             return Err(target.unsupported("only Blackwell has a choice of ways between the products, or CTA pairs"));
         }
-        let mut families = table::families(target.arch.into()).iter();
-        let family = families.find(|family| family.tiling().is_some_and(|tiling| !tiling.softmax));
+        let folded = self.weights == Some(WeightsPath::SharedMemory);
+        let form = Form { folded, ctas: if self.cta_pair { 2 } else { 1 } };
+        let families = table::families(target.arch.into()).iter();
+        let mut diagnostics = families.filter(|family| family.tiling().is_some_and(|tiling| !tiling.softmax));
+        let family = diagnostics.find(|family| family.blackwell().is_none_or(|(_, own)| own == form));
         let family = family.ok_or_else(|| target.unsupported("there is no two-products kernel"))?;
         let (queries, keys) = (Queries::Dense { batch: 1, len: Self::SIZE }, Keys::Dense { len: Self::SIZE });
         let problem = Problem::new(DType::Bf16, 1, Self::SIZE, queries, keys).k_as_v(true).unnormalised(true).splits(1);

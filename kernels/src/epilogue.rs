@@ -125,6 +125,20 @@ pub fn store_quad<const N: usize>(output: &[f32; N], targets: &[Target; 2], firs
     }
 }
 
+/// Writes a warp's 16 rows in that layout to `tile`, from `first_row` on, rounded to the element type.
+#[cfg(not(arch = "sm80"))]
+pub fn stage_quad<const ROWS: u32, const DIM: u32, const N: usize>(
+    output: &[f32; N],
+    tile: crate::tile::Tile<ROWS, DIM>,
+    first_row: u32,
+) {
+    let row = first_row + warp::lane() % 16;
+    for step in 0..N / 8 {
+        let pairs = core::array::from_fn(|i| math::pack(output[8 * step + 2 * i], output[8 * step + 2 * i + 1]));
+        crate::ptx::shared::store_matrices(tile.element(row, 16 * step as u32 + warp::lane() / 16 * 8), pairs);
+    }
+}
+
 /// Trades a pair from each of four column groups for one whole group, so that a lane stores 16 bytes at once.
 fn transpose_in_quad(mut words: [u32; 4]) -> [u32; 4] {
     for (bit, low) in [(1, 0), (1, 2), (2, 0), (2, 1)] {

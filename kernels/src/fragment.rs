@@ -19,6 +19,11 @@ pub trait Fragment<const ROWS: usize> {
     /// Folds `value` over the lanes that share a row.
     fn across_row(value: f32, fold: impl Fn(f32, f32) -> f32) -> f32;
 
+    /// Whether `condition` holds in this warp, or in another that shares its rows.
+    fn any(condition: bool) -> bool {
+        warp::any(condition)
+    }
+
     /// Multiplies each row of `registers` by its factor.
     fn scale<const N: usize>(registers: &mut [f32; N], factors: [f32; ROWS]) {
         for i in 0..N {

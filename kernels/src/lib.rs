@@ -34,6 +34,8 @@ mod append;
 mod combine;
 #[cfg(family = "merge")]
 mod merge;
+#[cfg(all(arch = "sm100", any(family = "attention", family = "wide_gathered")))]
+mod sm100;
 #[cfg(family = "mma")]
 mod sm80;
 #[cfg(arch = "sm90")]

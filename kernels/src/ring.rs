@@ -108,6 +108,20 @@ impl<T: Shared> Consumer<T> {
         ring.full(stage).wait(parity);
         Held { buffer: self.0.advance(), empty: ring.empty(stage) }
     }
+
+    /// One thread, having met every stage that will be filled, waits until all have been given back. A CTA must not exit
+    /// while tensor cores may still do that.
+    pub fn drain(mut self) {
+        for _ in 0..self.0.ring.stages {
+            self.0.ring.empty(self.0.stage).wait(self.0.parity ^ 1);
+            self.0.advance();
+        }
+    }
+
+    /// The only stage of a ring of one, for a reader that still holds it.
+    pub fn held_again(&self) -> Held<T> {
+        Held { buffer: T::at(self.0.ring.buffers), empty: self.0.ring.empty(0) }
+    }
 }
 
 /// A full stage, which stays the reader's until it is released.
@@ -121,6 +135,11 @@ pub struct Held<T> {
 }
 
 impl<T> Held<T> {
+    /// The barrier on which it arrived.
+    pub fn full(&self) -> Barrier {
+        Barrier(self.empty.0 - 8)
+    }
+
     /// Gives it back for this warp.
     pub fn release(self) {
         self.release_if(true);

@@ -63,7 +63,7 @@ impl<F: Fragment<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
     pub fn observe<const N: usize>(&mut self, scores: &mut [f32; N], units: &Units) -> Rescale<ROWS> {
         let highest = Self::fold_rows(scores, f32::max);
         let outgrown = (0..ROWS).fold(false, |any, row| any | (highest[row] - self.max[row] > units.slack));
-        let needed = warp::any(outgrown | self.has_large_row);
+        let needed = F::any(outgrown | self.has_large_row);
         if !needed {
             return Rescale { needed, factors: [1.0; ROWS] };
         }
@@ -75,10 +75,11 @@ impl<F: Fragment<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
 
     /// The second half of a step: one multiply-add and one exponential for each score.
     pub fn weigh<const N: usize>(&mut self, scores: &mut [f32; N], units: &Units) {
-        for i in 0..N {
-            scores[i] = math::exp2(math::fma(scores[i], units.binary, self.offset[F::row(i)]));
+        for i in 0..N / 2 {
+            let exponents = math::fma_two([scores[2 * i], scores[2 * i + 1]], units.binary, self.offset[F::row(2 * i)]);
+            [scores[2 * i], scores[2 * i + 1]] = exponents.map(math::exp2);
         }
-        let sums = Self::fold_rows(scores, |a, b| a + b);
+        let sums = Self::fold_rows_by_twos(scores, math::add_two, |a, b| a + b);
         self.sum = from_fn(|row| self.sum[row] + sums[row]);
     }
 
@@ -113,9 +114,20 @@ impl<F: Fragment<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
 
     /// Folds each of the thread's rows, in four chains altogether, which hides the latency of `fold`.
     fn fold_rows<const N: usize>(values: &[f32; N], fold: impl Fn(f32, f32) -> f32) -> [f32; ROWS] {
+        Self::fold_rows_by_twos(values, |a, b| [fold(a[0], b[0]), fold(a[1], b[1])], &fold)
+    }
+
+    /// The same, where `fold_two` steps two chains at once.
+    fn fold_rows_by_twos<const N: usize>(
+        values: &[f32; N],
+        fold_two: impl Fn([f32; 2], [f32; 2]) -> [f32; 2],
+        fold: impl Fn(f32, f32) -> f32,
+    ) -> [f32; ROWS] {
         let mut chains: [f32; 4] = from_fn(|i| values[i]);
-        for i in 4..N {
-            chains[i % 4] = fold(chains[i % 4], values[i]);
+        for i in 2..N / 2 {
+            let chain = i % 2 * 2;
+            [chains[chain], chains[chain + 1]] =
+                fold_two([chains[chain], chains[chain + 1]], [values[2 * i], values[2 * i + 1]]);
         }
         let width = 4 / ROWS;
         from_fn(|row| (1..width).fold(chains[row * width], |all, i| fold(all, chains[row * width + i])))

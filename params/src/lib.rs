@@ -13,6 +13,7 @@ pub mod mask;
 pub mod rowwise;
 pub mod schedule;
 pub mod scoring;
+pub mod sm100;
 pub mod sm80;
 pub mod sm90;
 pub mod table;

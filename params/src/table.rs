@@ -1,6 +1,7 @@
 //! Every kernel that ships, and so every choice of tile size.
 
-use crate::variant::{Arch, Element, Family, Source, Tiling, Variant};
+use crate::sm100::Form;
+use crate::variant::{Arch, Family, Source, Tiling, Variant};
 
 const fn tiles(dims: [u32; 2], panels: u32, panel_rows: u32, keys: u32, stages: u32) -> Tiling {
     let [qk_dim, v_dim] = dims;
@@ -57,9 +58,29 @@ const SM90: &[Family] = &[
     Family::Append,
 ];
 
-const SM100: &[Family] = &[Family::Combine, Family::Merge, Family::Append];
+const SM100: &[Family] = &[
+    Family::Sm100Attention(tiles([64, 64], 2, 128, 128, 4), Form::TALL),
+    Family::Sm100Attention(tiles([128, 128], 2, 128, 128, 2), Form::TALL),
+    Family::Sm100Attention(tiles([128, 128], 2, 128, 128, 4), Form::TALL.paired()),
+    Family::Sm100Attention(tiles([192, 128], 2, 128, 96, 2), Form::TALL),
+    Family::Sm100Attention(tiles([256, 256], 1, 128, 64, 2), Form::TALL),
+    Family::Sm100Attention(tiles([256, 256], 1, 128, 128, 2), Form::TALL.paired()),
+    Family::Sm100Attention(tiles([576, 512], 1, 64, 64, 1), Form::FOLDED),
+    Family::Sm100Attention(converted(tiles([128, 128], 1, 128, 128, 3)), Form::TALL),
+    Family::Sm100Attention(converted(tiles([256, 256], 1, 128, 64, 2)), Form::TALL),
+    Family::Sm100Attention(converted(tiles([576, 512], 1, 64, 64, 1)), Form::FOLDED),
+    Family::Sm100Gathered,
+    // With 64 rows to a panel, the diagnostic's 128 make work for both CTAs of a pair.
+    Family::Sm100Attention(products(tiles([128, 128], 1, 128, 128, 1)), Form::TALL),
+    Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::TALL.paired()),
+    Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::FOLDED),
+    Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::FOLDED.paired()),
+    Family::Combine,
+    Family::Merge,
+    Family::Append,
+];
 
-/// The kernels of one architecture. Each is compiled for both element types.
+/// The kernels of one architecture.
 pub const fn families(arch: Arch) -> &'static [Family] {
     match arch {
         Arch::Sm80 => SM80,
@@ -69,11 +90,19 @@ pub const fn families(arch: Arch) -> &'static [Family] {
 }
 
 /// The variant at `index` in [`variants`]. This is how a kernel's compilation learns its constants.
-pub const fn variant(arch: Arch, index: usize) -> Variant {
-    Variant { arch, family: families(arch)[index / 2], element: [Element::Bf16, Element::F16][index % 2] }
+pub const fn variant(arch: Arch, mut index: usize) -> Variant {
+    let mut row = 0;
+    while index >= families(arch)[row].elements().len() {
+        index -= families(arch)[row].elements().len();
+        row += 1;
+    }
+    let family = families(arch)[row];
+    Variant { arch, family, element: family.elements()[index] }
 }
 
 /// Everything in an architecture's bundle.
 pub fn variants(arch: Arch) -> impl Iterator<Item = Variant> {
-    (0..2 * families(arch).len()).map(move |index| variant(arch, index))
+    let builds =
+        move |&family: &Family| family.elements().iter().map(move |&element| Variant { arch, family, element });
+    families(arch).iter().flat_map(builds)
 }

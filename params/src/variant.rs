@@ -3,6 +3,7 @@
 use core::fmt;
 
 use crate::gathered::Gathering;
+use crate::sm100::{self, Form};
 use crate::{rowwise, sm80, sm90, wide};
 
 /// A GPU architecture with kernels of its own.
@@ -118,6 +119,10 @@ pub enum Family {
     Sm90Wide(Tiling),
     /// The same over gathered keys of exactly this many channels.
     Sm90WideGathered(u32),
+    /// Blackwell attention.
+    Sm100Attention(Tiling, Form),
+    /// The same over gathered keys.
+    Sm100Gathered,
     /// Joins the pieces of tiles whose keys were split.
     Combine,
     /// Joins normalised results over disjoint keys.
@@ -144,7 +149,8 @@ impl Family {
             Self::Sm80Attention(_) => "mma",
             Self::Sm90Attention(_) => "attention",
             Self::Sm90Wide(_) => "wide",
-            Self::Sm90WideGathered(_) => "wide_gathered",
+            Self::Sm90WideGathered(_) | Self::Sm100Gathered => "wide_gathered",
+            Self::Sm100Attention(..) => "attention",
             Self::Combine => "combine",
             Self::Merge => "merge",
             Self::Append => "append",
@@ -155,14 +161,30 @@ impl Family {
     pub const fn tiling(self) -> Option<Tiling> {
         match self {
             Self::Sm80Attention(tiling) | Self::Sm90Attention(tiling) | Self::Sm90Wide(tiling) => Some(tiling),
+            Self::Sm100Attention(tiling, _) => Some(tiling),
             _ => None,
         }
+    }
+
+    /// Its tile sizes and the form of its products, if it uses `tcgen05`.
+    pub const fn blackwell(self) -> Option<(Tiling, Form)> {
+        match self {
+            Self::Sm100Attention(tiling, form) => Some((tiling, form)),
+            Self::Sm100Gathered => Some((sm100::GATHERED, Form::FOLDED)),
+            _ => None,
+        }
+    }
+
+    /// Whether two CTAs share each product, so that it can run in no order but `Paired`.
+    pub const fn shares_products(self) -> bool {
+        matches!(self.blackwell(), Some((_, form)) if form.ctas > 1)
     }
 
     /// What it can do, if it is attention over gathered keys.
     pub const fn gathering(self) -> Option<Gathering> {
         match self {
             Self::Sm90WideGathered(qk_dim) => Some(wide::gathering(qk_dim)),
+            Self::Sm100Gathered => Some(sm100::GATHERING),
             _ => None,
         }
     }
@@ -175,12 +197,21 @@ impl Family {
     /// Whether it can run in [`Order::Paired`](crate::schedule::Order::Paired).
     pub const fn shares_loads(self) -> bool {
         matches!(self, Self::Sm90Attention(tiling) if tiling.panels > 1 && tiling.qk_dim % 128 == 0)
+            || self.shares_products()
             || matches!(self, Self::Sm90Wide(tiling) if tiling.qk_dim == 512)
     }
 
     /// Whether it can cut tiles into pieces. Beside three panels, a warp has too few registers left to plan that.
     pub const fn can_split(self) -> bool {
         !matches!(self, Self::Sm90Attention(Tiling { panels: 3, .. }))
+    }
+
+    /// The element types that it is compiled for. The two-products diagnostic has only one.
+    pub const fn elements(self) -> &'static [Element] {
+        match self.tiling() {
+            Some(Tiling { softmax: false, .. }) => &[Element::Bf16],
+            _ => &[Element::Bf16, Element::F16],
+        }
     }
 
     /// Its threads and shared memory.
@@ -190,6 +221,8 @@ impl Family {
             Self::Sm90Attention(tiling) => sm90::footprint(tiling),
             Self::Sm90Wide(tiling) => wide::footprint(tiling.qk_dim),
             Self::Sm90WideGathered(qk_dim) => wide::footprint(qk_dim),
+            Self::Sm100Attention(tiling, form) => sm100::footprint(tiling, form),
+            Self::Sm100Gathered => sm100::footprint(sm100::GATHERED, Form::FOLDED),
             Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 1 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
         }
@@ -217,6 +250,7 @@ impl fmt::Display for Variant {
             (Some(tiling), _) => write!(f, "_{tiling}"),
             (_, Some(shape)) => write!(f, "_d{}_m{}_n{}", shape.qk_dim, shape.rows, shape.keys),
             _ => Ok(()),
-        }
+        }?;
+        self.family.blackwell().map_or(Ok(()), |(_, form)| write!(f, "{form}"))
     }
 }

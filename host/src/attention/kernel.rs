@@ -1,9 +1,10 @@
 //! Chooses a kernel from the table.
 
+use fmha_params::schedule::Order;
 use fmha_params::table;
 use fmha_params::variant::{Family, Source, Tiling};
 
-use super::schedule::Packing;
+use super::schedule::{self, Packing};
 use super::{device_mask, most_keys, saturate};
 use crate::lowering::Target;
 use crate::{Arch, Format, Keys, Problem, Result};
@@ -15,7 +16,10 @@ pub(super) fn choose(problem: &Problem, target: Target) -> Result<Family> {
         .filter(|(family, tiling)| {
             can_run(problem, *family, *tiling, target) && (family.can_split() || problem.splits.unwrap_or(1) == 1)
         })
-        .min_by_key(|(family, tiling)| (tiling.qk_dim + tiling.v_dim, cost(problem, *family, *tiling, target)));
+        .filter(|(family, tiling)| !family.shares_products() || runs_in_pairs(problem, *family, *tiling, target))
+        .min_by_key(|(family, tiling)| {
+            (tiling.qk_dim + tiling.v_dim, !family.shares_products(), cost(problem, *family, *tiling, target))
+        });
     let Problem { head_dim, v_dim, .. } = problem;
     let storage = if source(problem) == Source::Converted { " in FP8 or transposed" } else { "" };
     let reason = || format!("there is no kernel for keys of {head_dim} channels and values of {v_dim}{storage}");
@@ -38,6 +42,13 @@ fn can_run(problem: &Problem, family: Family, tiling: Tiling, target: Target) ->
     // The Ampere kernel takes anything. Later architectures use it only for what their own kernels cannot convert.
     let takes_source = target.arch == Arch::Sm80 || tiling.source == source(problem);
     tiling.softmax && is_wide_enough && takes_source && (takes_values || matches!(family, Family::Sm80Attention(_)))
+}
+
+/// Whether CTAs that share their products would get the same keys. That depends on the sizes, which must not choose
+/// the kernel of a batch-invariant call.
+fn runs_in_pairs(problem: &Problem, family: Family, tiling: Tiling, target: Target) -> bool {
+    let plan = || schedule::plan(problem, family, tiling, target);
+    !problem.batch_invariant && plan().is_ok_and(|(schedule, _)| schedule.order == Order::Paired)
 }
 
 /// A model of the time: the blocks that all tiles visit, each costing its area plus what every row and key pays once.

@@ -24,6 +24,9 @@ pub(crate) fn lower(problem: &Problem, target: Target) -> Result<Box<dyn Lowerin
 pub(crate) fn lower_with(problem: &Problem, family: Family, target: Target) -> Result<Box<dyn Lowering>> {
     let tiling = family.tiling().ok_or_else(|| target.unsupported("that kernel is not one for attention"))?;
     let (schedule, ctas) = schedule::plan(problem, family, tiling, target)?;
+    if family.shares_products() && schedule.order != Order::Paired {
+        return Err(target.unsupported("a pair of CTAs needs two SMs, and two tiles with the same keys"));
+    }
     let variant = target.variant(family, problem.dtype);
     Ok(Box::new(Attention { problem: *problem, variant, tiling, schedule, ctas }))
 }

@@ -52,6 +52,10 @@ impl Packing {
 /// The schedule, and the number of CTAs that walk it.
 pub(super) fn plan(problem: &Problem, family: Family, tiling: Tiling, target: Target) -> Result<(Schedule, u32)> {
     let mut schedule = whole_tiles(problem, tiling);
+    if family.shares_products() {
+        // Each CTA of the pair loads half of a block's keys.
+        schedule.run_rows = run_rows(tiling.keys / 2, schedule.run_rows);
+    }
     let mask = device_mask(problem.mask);
     let keys = mask.reach(schedule.tile_tokens, most_keys(problem.keys));
     let call = Call {

@@ -23,6 +23,17 @@ impl Barrier {
         unsafe { only_if!(condition, "mbarrier.arrive.shared::cluster.b64 _, [{1}];", in(reg32) self.0) }
     }
 
+    /// Arrives, in the lanes with `condition`, on the same barrier of the cluster's first CTA. It releases only this CTA's
+    /// shared memory, which costs far less than releasing all memory.
+    pub fn release_to_first_cta_if(self, condition: bool) {
+        let address = super::cluster::address_in(0, self.0);
+        // SAFETY: no Rust reference points into shared memory.
+        unsafe {
+            ordered!("fence.release.sync_restrict::shared::cta.cluster;");
+            only_if!(condition, "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [{1}];", in(reg32) address)
+        }
+    }
+
     /// Arrives in the lanes with `condition`, and makes the phase wait for `bytes` of copies too.
     pub fn expect_if(self, condition: bool, bytes: u32) {
         // SAFETY: no Rust reference points into shared memory.
@@ -32,8 +43,20 @@ impl Barrier {
     }
 
     /// Waits for the end of the phase with this `parity`. On a fresh barrier, parity 1 passes at once.
+    ///
+    /// In CTAs that share their products, it acquires the shared memory of both.
     #[expect(named_asm_labels, reason = "in PTX the braces give the label a scope")]
     pub fn wait(self, parity: u32) {
+        if crate::VARIANT.family.shares_products() {
+            // SAFETY: no Rust reference points into shared memory.
+            return unsafe {
+                ordered!(
+                    "{{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [{}], {}; @!p bra AGAIN; }}",
+                    "fence.acquire.sync_restrict::shared::cluster.cluster;",
+                    in(reg32) self.0, in(reg32) parity
+                )
+            };
+        }
         // SAFETY: no Rust reference points into shared memory.
         unsafe {
             ordered!(

@@ -22,6 +22,19 @@ impl<const THREADS: u32> NamedBarrier<THREADS> {
         unsafe { ordered!("bar.sync {}, {};", in(reg32) self.0, const THREADS) }
     }
 
+    /// Arrives, waits for the others, and says whether `condition` holds in any of them.
+    pub fn any(self, condition: bool) -> bool {
+        let any: u32;
+        // SAFETY: it touches no memory.
+        unsafe {
+            ordered!(
+                "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; bar.red.or.pred p, {2}, {3}, p; selp.u32 {0}, 1, 0, p; }}",
+                out(reg32) any, in(reg32) u32::from(condition), in(reg32) self.0, const THREADS
+            )
+        };
+        any != 0
+    }
+
     /// Arrives and goes on.
     pub fn arrive(self) {
         // SAFETY: it touches no memory.

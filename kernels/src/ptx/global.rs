@@ -45,6 +45,28 @@ pub unsafe fn glance(address: u64) -> u32 {
     word
 }
 
+/// Loads 2 or 4 words in the lanes with `condition`. The others get zeros.
+///
+/// # Safety
+/// In those lanes, as for [`load`].
+pub unsafe fn load_or_zeros<const N: usize>(condition: bool, address: u64) -> [u32; N] {
+    let [mut a, mut b, mut c, mut d] = [0u32; 4];
+    // SAFETY: the caller's promise.
+    unsafe {
+        match N {
+            2 => only_if!(
+                condition, "ld.global.v2.b32 {{{1}, {2}}}, [{3}];", inout(reg32) a, inout(reg32) b, in(reg64) address
+            ),
+            4 => only_if!(
+                condition, "ld.global.v4.b32 {{{1}, {2}, {3}, {4}}}, [{5}];",
+                inout(reg32) a, inout(reg32) b, inout(reg32) c, inout(reg32) d, in(reg64) address
+            ),
+            _ => const { assert!(matches!(N, 2 | 4)) },
+        }
+    }
+    core::array::from_fn(|i| [a, b, c, d][i])
+}
+
 /// Loads one `f32`.
 ///
 /// # Safety

@@ -9,6 +9,43 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     pure!(reg32: "fma.rn.f32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c)
 }
 
+/// Blackwell's one instruction for two `f32`, on the pairs `a`, `b` and perhaps `c`.
+#[cfg(arch = "sm100")]
+macro_rules! packed {
+    ($instruction:literal, $($name:ident),*) => {{
+        let [low, high];
+        // SAFETY: it reads and writes registers only.
+        unsafe {
+            core::arch::asm!(
+                concat!(
+                    "{{ .reg .b64 a, b, c; ", $("mov.b64 ", stringify!($name), ", {{{}, {}}}; ",)*
+                    $instruction, " a", $(", ", stringify!($name),)* "; mov.b64 {{{}, {}}}, a; }}"
+                ),
+                $(in(reg32) $name[0], in(reg32) $name[1],)* out(reg32) low, out(reg32) high,
+                options(pure, nomem, nostack)
+            )
+        };
+        [low, high]
+    }};
+}
+
+/// [`fma`] for two values.
+pub fn fma_two(a: [f32; 2], b: f32, c: f32) -> [f32; 2] {
+    let (b, c) = ([b; 2], [c; 2]);
+    cfg_select! {
+        arch = "sm100" => packed!("fma.rn.f32x2", a, b, c),
+        _ => [fma(a[0], b[0], c[0]), fma(a[1], b[1], c[1])],
+    }
+}
+
+/// Two sums.
+pub fn add_two(a: [f32; 2], b: [f32; 2]) -> [f32; 2] {
+    cfg_select! {
+        arch = "sm100" => packed!("add.rn.f32x2", a, b),
+        _ => [a[0] + b[0], a[1] + b[1]],
+    }
+}
+
 /// `2^x`, to 2 units in the last place.
 pub fn exp2(x: f32) -> f32 {
     pure!(reg32: "ex2.approx.ftz.f32 {}, {};", in(reg32) x)

@@ -38,6 +38,8 @@ pub mod grid;
 pub mod math;
 pub mod mma;
 pub mod shared;
+#[cfg(arch = "sm100")]
+pub mod tcgen05;
 #[cfg(not(arch = "sm80"))]
 pub mod tma;
 pub mod warp;

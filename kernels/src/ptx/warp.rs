@@ -1,5 +1,7 @@
 //! What the 32 lanes of a warp do together. All of them must make the same call.
 
+use fmha_params::Span;
+
 /// This thread's number in its warp.
 pub fn lane() -> u32 {
     super::cta::thread() % 32
@@ -34,6 +36,21 @@ pub fn from_lane(value: u32, source: u32) -> u32 {
 /// A value that all lanes share, in a form from which the assembler can tell that they do.
 pub fn uniform(value: u32) -> u32 {
     from_lane(value, 0)
+}
+
+/// [`uniform`] for both ends of a span.
+pub fn uniform_span(span: Span) -> Span {
+    Span { start: uniform(span.start), end: uniform(span.end) }
+}
+
+/// Runs `role` in one lane, chosen in a way from which the assembler can tell that it is alone.
+#[cfg(not(arch = "sm80"))]
+pub fn alone(role: impl FnOnce()) {
+    let chosen: u32 = collective!("{{ .reg .pred p; elect.sync _|p, {1}; selp.u32 {0}, 1, 0, p; }}", const -1);
+    if chosen != 0 {
+        role();
+    }
+    sync();
 }
 
 /// The `value` of the lane whose number differs from this one's in the bits of `mask`.

@@ -1,17 +1,14 @@
 //! A warpgroup's output, through shared memory and TMA.
 
+use crate::epilogue::stage_quad;
 use crate::ptx::cta::{self, NamedBarrier};
+use crate::ptx::shared;
 use crate::ptx::tma::{self, Map};
-use crate::ptx::{math, shared, warp};
 use crate::tile::Tile;
 
 /// Writes an accumulator to `tile`, rounded to the element type.
 pub fn write_tile<const DIM: u32, const N: usize>(output: &[f32; N], tile: Tile<64, DIM>) {
-    let row = cta::thread() / 32 % 4 * 16 + warp::lane() % 16;
-    for step in 0..N / 8 {
-        let pairs = core::array::from_fn(|i| math::pack(output[8 * step + 2 * i], output[8 * step + 2 * i + 1]));
-        shared::store_matrices(tile.element(row, 16 * step as u32 + warp::lane() / 16 * 8), pairs);
-    }
+    stage_quad(output, tile, cta::thread() / 32 % 4 * 16);
 }
 
 /// Stores an accumulator by way of `tile`, each slab at its `coordinates` in `map`.

@@ -2,7 +2,7 @@
 
 use fmha_params::args::{Args, KeyMaps, Maps, piece_rows};
 use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
-use fmha_params::schedule::{Order, Work};
+use fmha_params::schedule::{Call, Order, Work};
 
 use super::KeyPlace;
 use super::pace::Pace;
@@ -21,19 +21,19 @@ pub fn panel_box(args: &Args, work: &Work, panel: u32, slab: u32) -> [u32; 4] {
 /// Walks the schedule in blocks of `keys`, tells the other roles of each tile, and loads its `panels` of Q.
 pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     maps: &Maps,
-    args: &Args,
+    call: &impl Call,
     keys: u32,
     panels: u32,
     mut works: Producer<SharedWork>,
     mut queries: Producer<Tile<ROWS, DIM>>,
     mut pace: Option<Pace>,
 ) {
-    let (map, leader) = (Map::new(&maps.q), warp::lane() == 0);
+    let (args, map, leader) = (call.args(), Map::new(&maps.q), warp::lane() == 0);
     let slabs = Tile::<ROWS, DIM>::SLABS;
     map.warm();
-    let mut walk = start_walk(args, keys);
+    let mut walk = start_walk(call, keys);
     loop {
-        let work = walk.next(args, ThisWarp);
+        let work = walk.next(call, ThisWarp);
         // Every other role waits for this one, so one wait covers them all.
         grid::wait_for_earlier_kernels();
         let (slot, published) = works.acquire();
@@ -199,7 +199,7 @@ impl<'a> BlockLoader<'a> {
     ) {
         let (schedule, slabs) = (&self.args.schedule, Tile::<KEYS, DIM>::SLABS);
         let source = |slab: u32| [(self.first_slab + slab) * SLAB_COLUMNS, place.token, head, place.outer];
-        if slabs % 2 == 0 && schedule.order == Order::Paired {
+        if cfg!(arch = "sm90") && slabs % 2 == 0 && schedule.order == Order::Paired {
             for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
                 map.load_for_pair(source(slab), tile.slab_row(slab, row), full);
             }

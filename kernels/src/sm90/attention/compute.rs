@@ -81,7 +81,7 @@ impl Current {
     ) -> Option<Self> {
         let held = works.wait();
         let work = held.buffer.read();
-        let uniform = |span: Span| Span { start: warp::uniform(span.start), end: warp::uniform(span.end) };
+        let uniform = warp::uniform_span;
         let (blocks, tokens) = (uniform(work.blocks), args.schedule.panel_tokens);
         if blocks.is_empty() {
             return None;
