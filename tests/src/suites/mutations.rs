@@ -68,7 +68,7 @@ const SM100: &[Mutation] = &[
     ("left_allocated", "tcgen05.dealloc", Edit::Drop, &["TensorMemory:"]),
     ("wrong_lanes", "tcgen05.ld", Edit::Operand(0, "xor.b32", 32 << 16), &["TensorMemory:"]),
     ("descriptor_version_cleared", TCGEN05_MMA, Edit::Descriptor(1 << 46), &["Descriptor:"]),
-    ("descriptor_swizzle_changed", TCGEN05_MMA, Edit::Descriptor(3 << 61), WRONG),
+    ("descriptor_swizzle_changed", TCGEN05_MMA, Edit::Descriptor(3 << 62), WRONG),
     ("reserved_bit_set", TCGEN05_MMA, Edit::Operand(1, "xor.b32", 1 << 6), &["Descriptor:"]),
     ("operand_negated", TCGEN05_MMA, Edit::Operand(1, "xor.b32", 1 << 13), WRONG),
 ];
