@@ -36,7 +36,8 @@ pub fn start<const WARPS: u32, const BYTES: u32, const ROWS: u32, const DIM: u32
     channels: u32,
     address: impl Fn(u32) -> u64,
 ) {
-    const { assert!(ROWS.is_multiple_of(WARPS) && (ROWS / WARPS).is_power_of_two()) };
+    // Not in a `const` block, which would also refuse the kernels that never come here.
+    assert!(ROWS.is_multiple_of(WARPS) && (ROWS / WARPS).is_power_of_two());
     let share = Pass::<BYTES>::share(ROWS, WARPS);
     if share * WARPS > ROWS && warp * share >= ROWS {
         return;
