@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use fmha::Operand;
 use rand::rngs::Xoshiro256PlusPlus;
-use rand::{Rng, RngExt, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Data {
@@ -29,26 +29,21 @@ pub fn rng(key: impl Hash) -> Xoshiro256PlusPlus {
     Xoshiro256PlusPlus::seed_from_u64(hasher.finish())
 }
 
-/// Samples to draw from, which is many times faster than making each anew.
-static NORMAL: LazyLock<Vec<f32>> = LazyLock::new(|| {
-    let mut rng = rng(0);
-    let sample = |_| (-2.0 * (1.0 - rng.random::<f32>()).ln()).sqrt() * (TAU * rng.random::<f32>()).cos();
-    (0..1 << 16).map(sample).collect()
-});
+/// A row is a run of these samples from a random start, which is many times faster than making each anew.
+static NORMAL: LazyLock<Vec<f32>> =
+    LazyLock::new(|| samples(|[radius, turn]| (-2.0 * (1.0 - radius).ln()).sqrt() * (TAU * turn).cos()));
+static UNIFORM: LazyLock<Vec<f32>> = LazyLock::new(|| samples(|[value, _]| value - 0.5));
+
+fn samples(from_uniform: fn([f32; 2]) -> f32) -> Vec<f32> {
+    rng(0).random_iter().map(from_uniform).take(1 << 19).collect()
+}
 
 impl Data {
     /// One row of Q, K or V. It depends on its place in its sequence, and not on where or how it is stored.
     pub fn row(self, seed: u64, operand: Operand, [sequence, token, head]: [usize; 3], width: usize) -> Vec<f32> {
-        let (mut rng, normal) = (rng((seed, operand, sequence, token, head)), &*NORMAL);
-        let mut row = vec![0.0; width.next_multiple_of(4)];
-        for four in row.as_chunks_mut().0 {
-            let bits = rng.next_u64();
-            *four = [0, 16, 32, 48].map(|shift| (bits >> shift) as u16).map(|bits| match self {
-                Self::Uniform => f32::from(bits) / 65536.0 - 0.5,
-                _ => normal[usize::from(bits)],
-            });
-        }
-        row.truncate(width);
+        let mut rng = rng((seed, operand, sequence, token, head));
+        let samples = if self == Self::Uniform { &*UNIFORM } else { &*NORMAL };
+        let mut row = samples[rng.random_range(0..samples.len() - width)..][..width].to_vec();
         match (self, operand) {
             (Self::Probe, Operand::Q) => row.fill(0.0),
             (Self::Probe, _) => row.fill((token + 1) as f32),

@@ -46,7 +46,7 @@ impl Draw {
     pub fn length(&mut self, range: RangeInclusive<usize>) -> usize {
         let any = self.number(range.clone());
         let edge = self.pick(&[None, None, None, Some(0), Some(1), Some(2)]);
-        edge.map_or(any, |edge| (any / 64 * 64 + edge).saturating_sub(1).clamp(*range.start(), *range.end()))
+        edge.map_or(any, |edge| (any.next_multiple_of(32) + edge).saturating_sub(1).clamp(*range.start(), *range.end()))
     }
 
     /// A number that is as likely to have any number of digits as any other.

@@ -1,6 +1,7 @@
 //! The tensors of an operation, in host memory.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use float8::F8E4M3;
 use fmha::{DType, Layout, Memory, Operand, Tensors, bf16, f16};
@@ -206,10 +207,13 @@ pub(super) fn bind<'a, M: Memory + 'a>(
 
 /// Rounds `values` to `dtype`, at the start of `bytes`.
 pub(super) fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) {
+    /// By a value's upper 16 bits, for speed.
+    static E4M3: LazyLock<Vec<u8>> =
+        LazyLock::new(|| (0..1 << 16).map(|bits| F8E4M3::from_f32(f32::from_bits(bits << 16)).to_bits()).collect());
     match dtype {
         DType::Bf16 => store(values, bytes, |value| bf16::from_f32(value).to_le_bytes()),
         DType::F16 => store(values, bytes, |value| f16::from_f32(value).to_le_bytes()),
-        DType::U8 => store(values, bytes, |value| [F8E4M3::from_f32(value).to_bits()]),
+        DType::U8 => store(values, bytes, |value| [E4M3[value.to_bits() as usize >> 16]]),
         _ => store(values, bytes, f32::to_le_bytes),
     }
 }

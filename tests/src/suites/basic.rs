@@ -69,10 +69,18 @@ fn sources(suite: &mut Suite) {
     suite.cases("strides", Strides::ALL.map(|strides| Case::dense(&[(5, 33); 2], 4, 64).kv_heads(2).strides(strides)));
 }
 
-/// With a simulator's few SMs, these reach each way of dealing out tiles.
+/// Each way of dealing out tiles, with several for each CTA.
 fn schedules(suite: &mut Suite) {
-    suite.case("many_even_tiles", Case::dense(&[(256, 130); 2], 3, 64));
-    suite.case("many_uneven_tiles", Case::dense(&[(260, 260); 2], 2, 64).mask(Mask::Causal));
+    for dim in [64, 128, 256, 512] {
+        for (name, mask, queries) in
+            [("even", Mask::None, 768), ("odd", Mask::None, 130), ("uneven", Mask::Causal, 300)]
+        {
+            suite.test(&format!("waves_of_{name}_tiles_d{dim}"), move |target| {
+                let heads = (2 * target.device.sm_count() as usize * 128).div_ceil(queries.max(256)) + 1;
+                target.check(&Case::dense(&[(queries, 270)], heads, dim).mask(mask)).map(drop)
+            });
+        }
+    }
     let decode =
         || Case::paged(&[(1, 1500), (1, 3), (1, 700)], 4, 64, 64).kv_heads(1).with(|problem| problem.sink(true));
     suite.case("few_long_tiles", decode());

@@ -26,26 +26,21 @@ pub fn register(suite: &mut Suite) {
         .needs(GATHERING);
 }
 
-/// The multiplications that one case may cost the reference. Most are small, and a few fill a GPU several times over.
-fn budget(draw: &mut Draw, target: &Target) -> usize {
-    target.sized(draw.pick(&[16, 16, 16, 32, 32, 64, 64, 400]), 64) << 20
-}
-
 /// Dense, ragged or paged keys.
 pub fn attention(draw: &mut Draw, target: &Target) -> Case {
-    let budget = budget(draw, target);
     let fp8 = draw.one_in(6);
     let any_dim = 8 * draw.number(1..=32);
     let head_dim = draw.pick(&[64, 64, 128, 128, 192, 256, any_dim, any_dim, any_dim, 512, 576]);
     let head_dim = if fp8 { head_dim.next_multiple_of(16) } else { head_dim };
     let any_group = draw.number(1..=140);
     let group = draw.pick(&[1, 1, 1, 2, 4, 5, 6, 7, 8, 16, 64, any_group]);
-    let kv_heads = draw.pick(&[1, 1, 2, 3, 8]).min(256 / group).max(1);
-    let (source, heads) = (draw.number(0..=4), group * kv_heads);
+    let source = draw.number(0..=4);
     let any_page = draw.number(1..=300);
     let page_size = draw.pick(&[64, 16, 1, 2, 8, 32, 128, 256, any_page, any_page]);
 
-    let lengths = lengths(draw, target, budget / (2 * head_dim), group, kv_heads);
+    let most_kv_heads = draw.pick(&[1, 2, 2, 3, 8]).min(1024 / group);
+    let (lengths, kv_heads) = sequences(draw, target, head_dim, group, most_kv_heads);
+    let heads = group * kv_heads;
     let mut case = match source {
         0 | 1 => Case::dense(&lengths, heads, head_dim),
         2 => Case::ragged(&lengths, heads, head_dim),
@@ -68,7 +63,6 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
 
 /// Listed keys, or a window with or without compressed entries.
 pub fn gathered(draw: &mut Draw, target: &Target) -> Case {
-    let budget = budget(draw, target);
     let head_dim = draw.pick(&[512, 512, 512, 576]);
     let any_heads = draw.number(1..=200);
     let heads = draw.pick(&[8, 16, 32, 64, 128, 1, any_heads, any_heads]);
@@ -77,7 +71,7 @@ pub fn gathered(draw: &mut Draw, target: &Target) -> Case {
     let pages = [(); 2].map(|()| draw.pick(&[64, 2, 1, 53, 61, 256]));
     let (two_pools, listed) = (draw.one_in(2), !draw.one_in(3));
 
-    let lengths = lengths(draw, target, budget / (2 * head_dim), heads, 1);
+    let (lengths, _) = sequences(draw, target, head_dim, heads, 1);
     let most = lengths.iter().map(|lengths| lengths.1).max().unwrap_or(0).min(4096);
     let pools: [Pool; 2] = if listed {
         [0, 1].map(|pool| Case::listed(formats[pool], pages[pool], draw.length(1..=most.max(1)), draw.one_in(2)))
@@ -95,37 +89,50 @@ pub fn gathered(draw: &mut Draw, target: &Target) -> Case {
     options(draw, case)
 }
 
-/// The sequences of a prefill, a decode or a mixed batch, with about `pairs` of a query row and a key.
-fn lengths(draw: &mut Draw, target: &Target, pairs: usize, group: usize, kv_heads: usize) -> Vec<Lengths> {
-    let (any_queries, any_batch) = (draw.length(1..=700), draw.magnitude(target.sized(600, 12)));
-    let mut sizes = [
-        draw.pick(&[1, 1, 2, 3, 5, any_batch, any_batch]),
-        draw.pick(&[1, 1, 2, 4, 16, 128, 256, any_queries, any_queries, any_queries]),
-        draw.length(1..=600) * draw.pick(&[1, 1, 1, 1, 4, target.sized(40, 8)]),
-    ];
+/// The lengths of a decode, a prefill or a mixed batch, and as many of `kv_heads` as the reference has time for.
+fn sequences(draw: &mut Draw, target: &Target, dim: usize, group: usize, kv_heads: usize) -> (Vec<Lengths>, usize) {
+    // A crowd has more tiles than the device has SMs.
+    let crowd = draw.one_in(target.sized(10, 4));
+    let batch = if crowd {
+        target.device.sm_count() as usize * draw.number(11..=30) / 10 / kv_heads + 1
+    } else {
+        draw.magnitude(6)
+    };
+    let (few, many, whole) =
+        (draw.magnitude(16), draw.length(1..=700).div_ceil(group), (256 * draw.number(1..=3)).div_ceil(group));
+    let queries = if crowd && target.sized(true, false) {
+        draw.pick(&[1, 1, 1, 1, 2, few, many, whole])
+    } else {
+        draw.pick(&[1, few, many, many, whole])
+    };
+    let keys = draw.length(1..=600) * draw.pick(&[1, 1, 1, 1, 4, target.sized(40, 8)]);
+
     // Making a key costs as much as some rows that see it, and a simulator pays for whole tiles.
-    let [least_rows, least_keys] = target.sized([8, 8], [32, 64]);
-    let cost =
-        |[batch, queries, keys]: [usize; 3]| batch * kv_heads * (queries * group + least_rows) * (keys + least_keys);
-    // The sizes give way one after another, the keys at first only down to a few blocks.
-    let order = draw.pick(&[[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]]);
-    let floors = [1, 1, draw.pick(&[200, 200, 40])];
+    let (least_rows, multiplications) = target.sized((8, if crowd { 600 << 20 } else { 50 << 20 }), (32, 64 << 20));
+    let mut sizes = [batch, kv_heads, queries, keys];
+    let cost = |[batch, kv_heads, queries, keys]: [usize; 4]| {
+        batch * kv_heads * (queries * group + least_rows) * keys * 2 * dim
+    };
+    let (floors, order) =
+        ([1, 1, 1, 270], if crowd { [3, 2, 1, 0] } else { draw.pick(&[[0, 1, 3, 2], [1, 0, 2, 3], [3, 0, 1, 2]]) });
     for size in order {
-        while cost(sizes) > pairs && sizes[size] > floors[size] {
+        while cost(sizes) > multiplications && sizes[size] > floors[size] {
             sizes[size] = sizes[size] * 4 / 5;
         }
     }
-    let [batch, queries, keys] = sizes;
-    let (uneven_queries, uneven_keys, square) = (draw.one_in(3), draw.one_in(2), draw.one_in(6));
+    let [batch, kv_heads, queries, keys] = sizes;
+
+    let (uneven_queries, uneven_keys, square) = (draw.one_in(3), draw.one_in(2), draw.one_in(4) && queries > 16);
     let mut vary = |uneven: bool, most: usize| {
         let any = draw.length(0..=most);
         if uneven { draw.pick(&[most, any, any, any, any, 1, 0]) } else { most }
     };
-    let sequence = |_| {
-        let (queries, keys) = (vary(uneven_queries, queries), vary(uneven_keys, keys));
+    let sequence = |n| {
+        let varied = n != batch / 2;
+        let (queries, keys) = (vary(uneven_queries && varied, queries), vary(uneven_keys && varied, keys));
         (queries, if square { keys.min(queries) } else { keys })
     };
-    (0..batch).map(sequence).collect()
+    ((0..batch).map(sequence).collect(), kv_heads)
 }
 
 fn mask(draw: &mut Draw, lengths: &[Lengths]) -> Mask {
