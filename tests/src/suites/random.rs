@@ -34,19 +34,24 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
     let head_dim = if fp8 { head_dim.next_multiple_of(16) } else { head_dim };
     let any_group = draw.number(1..=140);
     let group = draw.pick(&[1, 1, 1, 2, 4, 5, 6, 7, 8, 16, 64, any_group]);
-    let source = draw.number(0..=4);
+    // Tiles that are all alike have schedules of their own, which independent draws would seldom reach.
+    let regular = draw.one_in(8);
+    let source = if regular { 0 } else { draw.number(0..=4) };
     let any_page = draw.number(1..=300);
     let page_size = draw.pick(&[64, 16, 1, 2, 8, 32, 128, 256, any_page, any_page]);
 
     let most_kv_heads = draw.pick(&[1, 2, 2, 3, 8]).min(1024 / group);
-    let (lengths, kv_heads) = sequences(draw, target, head_dim, group, most_kv_heads);
+    let (mut lengths, kv_heads) = sequences(draw, target, head_dim, group, most_kv_heads);
+    if regular {
+        lengths = vec![lengths[lengths.len() / 2]; lengths.len()];
+    }
     let heads = group * kv_heads;
     let mut case = match source {
         0 | 1 => Case::dense(&lengths, heads, head_dim),
         2 => Case::ragged(&lengths, heads, head_dim),
         _ => Case::paged(&lengths, heads, head_dim, page_size),
     };
-    let mask = mask(draw, &lengths);
+    let mask = if regular { Mask::None } else { mask(draw, &lengths) };
     let bias = draw.pick(&[None, Some(SinkBias::PerHead), Some(SinkBias::Shared)]);
     let k_as_v = draw.one_in(if head_dim > 256 { 2 } else { 6 });
     case.problem = (case.problem.kv_heads(kv_heads).mask(mask).k_as_v(k_as_v))
@@ -56,7 +61,9 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
     if draw.one_in(2) && head_dim == 192 {
         case.problem.v_dim = 128;
     }
-    loosen(draw, &mut case);
+    if !regular {
+        loosen(draw, &mut case);
+    }
     let dtype = draw.pick(&[DType::Bf16, DType::F16]);
     options(draw, case.dtype(dtype))
 }
@@ -92,7 +99,7 @@ pub fn gathered(draw: &mut Draw, target: &Target) -> Case {
 /// The lengths of a decode, a prefill or a mixed batch, and as many of `kv_heads` as the reference has time for.
 fn sequences(draw: &mut Draw, target: &Target, dim: usize, group: usize, kv_heads: usize) -> (Vec<Lengths>, usize) {
     // A crowd has more tiles than the device has SMs.
-    let crowd = draw.one_in(target.sized(10, 4));
+    let crowd = draw.one_in(target.sized(14, 4));
     let batch = if crowd {
         target.device.sm_count() as usize * draw.number(11..=30) / 10 / kv_heads + 1
     } else {
@@ -108,7 +115,7 @@ fn sequences(draw: &mut Draw, target: &Target, dim: usize, group: usize, kv_head
     let keys = draw.length(1..=600) * draw.pick(&[1, 1, 1, 1, 4, target.sized(40, 8)]);
 
     // Making a key costs as much as some rows that see it, and a simulator pays for whole tiles.
-    let (least_rows, multiplications) = target.sized((8, if crowd { 600 << 20 } else { 50 << 20 }), (32, 64 << 20));
+    let (least_rows, multiplications) = target.sized((8, if crowd { 400 << 20 } else { 32 << 20 }), (32, 64 << 20));
     let mut sizes = [batch, kv_heads, queries, keys];
     let cost = |[batch, kv_heads, queries, keys]: [usize; 4]| {
         batch * kv_heads * (queries * group + least_rows) * keys * 2 * dim
@@ -128,6 +135,7 @@ fn sequences(draw: &mut Draw, target: &Target, dim: usize, group: usize, kv_head
         if uneven { draw.pick(&[most, any, any, any, any, 1, 0]) } else { most }
     };
     let sequence = |n| {
+        // The middle one keeps the full lengths.
         let varied = n != batch / 2;
         let (queries, keys) = (vary(uneven_queries && varied, queries), vary(uneven_keys && varied, keys));
         (queries, if square { keys.min(queries) } else { keys })
