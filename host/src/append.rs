@@ -9,7 +9,7 @@ use crate::error::require;
 use crate::lowering::{Lowering, OneLaunch, Operation, Target, operation_methods, setters};
 use crate::problem::{check_dtype, check_format, check_head_dims, check_heads};
 use crate::tensors::Operands;
-use crate::{Arch, DType, Format, Layout, Result, limits};
+use crate::{Arch, DType, Format, Layout, Result, gathered, limits};
 
 /// Writes new keys and values into a paged cache or a gathered pool, quantising them to its [`Format`].
 ///
@@ -87,6 +87,7 @@ impl Append {
             [self.tokens, self.kv_heads, self.pages, self.page_size].map(|size| size as u32);
         let [k_dim, v_dim] = [self.head_dim, if self.has_v() { self.v_dim } else { 0 }].map(|dim| dim as u32);
         let grid = RowGrid::new(tokens, heads, k_dim);
+        let format = self.format;
         let arguments = move |tensors: &Operands| {
             let caches = [(K, KScale, k_dim), (V, VScale, v_dim)].map(|(cache, scale, dim)| args::Operand {
                 rows: tensors[cache].rows(),
@@ -95,7 +96,8 @@ impl Append {
                 storage,
             });
             let new = [NewK, NewV].map(|operand| tensors[operand].flat_rows());
-            AppendArgs { new, caches, slots: tensors[Slots].address, grid, page_size, pages }
+            let pool = gathered::stored(format, pages, page_size, &tensors[K]);
+            AppendArgs { new, caches, pool, slots: tensors[Slots].address, grid, page_size, pages }
         };
         Box::new(OneLaunch { variant: target.variant(Family::Append, self.dtype), ctas: grid.ctas(), arguments })
     }
@@ -133,7 +135,7 @@ impl Operation for Append {
 
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
         match self.format {
-            Format::Fp8V4 | Format::Fp8V32 => crate::gathered::lower_append(self, target),
+            Format::Fp8V4 | Format::Fp8V32 => Ok(self.lower_rows(Storage::Gathered, target)),
             Format::Plain => Ok(self.lower_rows(Storage::Plain, target)),
             Format::Fp8 => Ok(self.lower_rows(Storage::Fp8, target)),
         }

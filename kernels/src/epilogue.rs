@@ -93,6 +93,18 @@ impl Target {
         }
     }
 
+    /// As words, in which one warp can hand it to another.
+    pub fn to_words(self) -> [u32; 4] {
+        let format = self.channels << 1 | u32::from(self.is_f32);
+        [self.address as u32, (self.address >> 32) as u32, format, self.factor.to_bits()]
+    }
+
+    /// The inverse of [`Self::to_words`].
+    pub fn from_words([low, high, format, factor]: [u32; 4]) -> Self {
+        let address = u64::from(high) << 32 | u64::from(low);
+        Self { address, channels: format >> 1, factor: f32::from_bits(factor), is_f32: format & 1 != 0 }
+    }
+
     /// Stores `f32` channels from `column` on, which is a multiple of their number.
     pub fn store_f32<const N: usize>(&self, column: u32, values: [f32; N]) {
         let address = self.address + 4 * u64::from(column);

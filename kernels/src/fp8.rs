@@ -29,9 +29,14 @@ pub const UNIT: u32 = WIDENING[1];
 ///
 /// A code's bits, moved to the foot of the element's exponent, are its value but for a power of two, subnormal codes
 /// included.
-pub fn pair_times(word: u32, [low, high]: [u32; 2], factor: u32) -> u32 {
+pub fn pair_times(word: u32, bytes: [u32; 2], factor: u32) -> u32 {
+    pair_from([word, 0], bytes, factor)
+}
+
+/// Like [`pair_times`], for any two of the eight bytes of `words`.
+pub fn pair_from(words: [u32; 2], [low, high]: [u32; 2], factor: u32) -> u32 {
     let (shift, with_sign) = (WIDENING[0], |byte: u32| byte | (8 | byte) << 4);
-    let extended = math::permute_bytes(word, with_sign(low) | with_sign(high) << 8);
+    let extended = math::permute_bytes(words, with_sign(low) | with_sign(high) << 8);
     math::fma_pairs(extended << shift & ((0x8000 | 0x7F << shift) * BOTH), factor * BOTH, MINUS_ZERO)
 }
 

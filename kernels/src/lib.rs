@@ -19,7 +19,6 @@ pub mod fp8;
 pub mod fragment;
 pub mod join;
 pub mod ptx;
-#[cfg(not(arch = "sm80"))]
 pub mod ring;
 pub mod rope;
 pub mod schedule;
@@ -32,6 +31,8 @@ pub mod tile;
 mod append;
 #[cfg(family = "combine")]
 mod combine;
+#[cfg(family = "few")]
+mod few;
 #[cfg(family = "merge")]
 mod merge;
 #[cfg(all(arch = "sm100", any(family = "attention", family = "wide_gathered")))]

@@ -5,7 +5,7 @@
 use core::marker::PhantomData;
 
 use crate::ptx::barrier::Barrier;
-use crate::ptx::{cluster, warp};
+use crate::ptx::warp;
 use crate::tile::Shared;
 
 /// The room that one stage's barriers take.
@@ -151,9 +151,10 @@ impl<T> Held<T> {
     }
 
     /// Gives it back for this warp, in each of the cluster's first `ctas` CTAs, whose loads fill it together.
+    #[cfg(not(arch = "sm80"))]
     pub fn release_to(self, ctas: u32) {
         let lane = warp::lane();
         let rank = if lane < ctas { lane } else { 0 };
-        Barrier(cluster::address_in(rank, self.empty.0)).arrive_in_cluster_if(lane < ctas);
+        Barrier(crate::ptx::cluster::address_in(rank, self.empty.0)).arrive_in_cluster_if(lane < ctas);
     }
 }

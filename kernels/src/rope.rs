@@ -2,12 +2,10 @@
 //!
 //! The rotation is linear, so the pieces of a tile that was cut are rotated one by one, before they are joined.
 
-use fmha_params::args::Memory;
 use fmha_params::gathered::{Gathered, Rope};
 use fmha_params::schedule::Work;
 
 use crate::ptx::{global, math, warp};
-use crate::schedule::ThisWarp;
 
 /// One token's row of the table.
 #[derive(Clone, Copy)]
@@ -20,13 +18,22 @@ pub struct Angles {
 impl Angles {
     /// The angles of a `token` of the tile, if the call rotates. One that does not exist gets the last one's.
     pub fn of(call: &Gathered, work: &Work, token: u32) -> Option<Self> {
-        let rope = &call.rope;
-        rope.positions.exists().then(|| {
-            let position = rope.positions.at(work.q_outer, work.token + token.min(work.tokens - 1), 0);
-            let row = ThisWarp.read_clamped(position, 0, rope.last_position);
-            let address = rope.table + u64::from(row) * u64::from(4 * Rope::CHANNELS);
-            Self { address, first: call.args.v.dim - Rope::CHANNELS }
-        })
+        call.rope.positions.exists().then(|| Self::at(call, Self::position(call, work, token)))
+    }
+
+    /// What the call says is that token's position, or 0 if it does not rotate. This only starts a load.
+    pub fn position(call: &Gathered, work: &Work, token: u32) -> u32 {
+        let positions = call.rope.positions;
+        let address = positions.at(work.q_outer, work.token + token.min(work.tokens - 1), 0);
+        // SAFETY: the plan has checked that the tensor has a value for every token.
+        unsafe { global::load_or(positions.exists(), address, 0) }
+    }
+
+    /// The angles of a `position`, which may be any value, in a call that rotates.
+    pub fn at(call: &Gathered, position: u32) -> Self {
+        let row = ((position as i32).max(0) as u32).min(call.rope.last_position);
+        let address = call.rope.table + u64::from(row) * u64::from(4 * Rope::CHANNELS);
+        Self { address, first: call.args.v.dim - Rope::CHANNELS }
     }
 
     /// Whether any of the `count` channels from `column` on is rotated.
@@ -43,6 +50,20 @@ impl Angles {
             f32::from_bits(unsafe { global::load_or(offset < Rope::CHANNELS, address, neutral.to_bits()) })
         });
         turn([even, odd], cos, sin)
+    }
+
+    /// The same for four pairs, from a `column` that is a multiple of 8.
+    pub fn rotate_back_four(self, column: u32, pairs: [[f32; 2]; 4]) -> [[f32; 2]; 4] {
+        let offset = column.wrapping_sub(self.first);
+        let [cos, sin] = [0, Rope::CHANNELS / 2].map(|half| {
+            // SAFETY: the position was clamped to the table.
+            unsafe { global::load::<4>(self.address + 4 * u64::from(half + offset % Rope::CHANNELS / 2)) }
+                .map(f32::from_bits)
+        });
+        let is_rotated = offset < Rope::CHANNELS;
+        core::array::from_fn(|i| {
+            turn(pairs[i], if is_rotated { cos[i] } else { 1.0 }, if is_rotated { sin[i] } else { 0.0 })
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The arguments of the two kernels that treat each row by itself: merge and append.
 
 use crate::args::{Operand, Outputs, Rows};
+use crate::gathered::Pool;
 
 /// Threads in a CTA.
 pub const THREADS: u32 = 128;
@@ -73,6 +74,8 @@ pub struct AppendArgs {
     pub new: [Rows; 2],
     /// The caches of K and of V. An absent V has no channels.
     pub caches: [Operand; 2],
+    /// K's cache again, if that is [`Storage::Gathered`](crate::args::Storage::Gathered): a pool of FP8 rows.
+    pub pool: Pool,
     /// `i32[tokens]`: where each token goes.
     pub slots: u64,
     /// The new rows.

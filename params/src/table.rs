@@ -1,5 +1,6 @@
 //! Every kernel that ships, and so every choice of tile size.
 
+use crate::few::Few;
 use crate::sm100::Form;
 use crate::variant::{Arch, Family, Source, Tiling, Variant};
 
@@ -10,6 +11,10 @@ const fn tiles(dims: [u32; 2], panels: u32, panel_rows: u32, keys: u32, stages: 
 
 const fn products(tiling: Tiling) -> Tiling {
     Tiling { softmax: false, ..tiling }
+}
+
+const fn few(rows: u32, keys: u32, shared_kib: u32) -> Family {
+    Family::Few(Few { rows, keys, shared_bytes: shared_kib * 1024 })
 }
 
 const fn converted(tiling: Tiling) -> Tiling {
@@ -29,6 +34,8 @@ const SM80: &[Family] = &[
     Family::Sm80Attention(tiles([512, 512], 1, 32, 32, 1)),
     Family::Sm80Attention(tiles([576, 512], 1, 16, 32, 1)),
     Family::Sm80Attention(products(tiles([128, 128], 1, 64, 64, 2))),
+    few(8, 16, 99),
+    few(16, 16, 99),
     Family::Combine,
     Family::Merge,
     Family::Append,
@@ -53,6 +60,9 @@ const SM90: &[Family] = &[
     Family::Sm90Attention(converted(tiles([256, 256], 1, 64, 64, 3))),
     Family::Sm80Attention(converted(tiles([512, 512], 1, 32, 32, 1))),
     Family::Sm80Attention(converted(tiles([576, 512], 1, 16, 32, 1))),
+    few(8, 32, 227),
+    few(16, 32, 227),
+    few(32, 32, 227),
     Family::Combine,
     Family::Merge,
     Family::Append,
@@ -75,6 +85,9 @@ const SM100: &[Family] = &[
     Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::TALL.paired()),
     Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::FOLDED),
     Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::FOLDED.paired()),
+    few(8, 32, 227),
+    few(16, 32, 227),
+    few(32, 32, 227),
     Family::Combine,
     Family::Merge,
     Family::Append,

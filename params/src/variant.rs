@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use crate::few::Few;
 use crate::gathered::Gathering;
 use crate::sm100::{self, Form};
 use crate::{rowwise, sm80, sm90, wide};
@@ -123,11 +124,13 @@ pub enum Family {
     Sm100Attention(Tiling, Form),
     /// The same over gathered keys.
     Sm100Gathered,
+    /// Attention over gathered keys for tiles of few rows, on any architecture.
+    Few(Few),
     /// Joins the pieces of tiles whose keys were split.
     Combine,
     /// Joins normalised results over disjoint keys.
     Merge,
-    /// Writes new rows into a 16-bit or FP8 cache.
+    /// Writes new rows into a cache or a pool, of any format.
     Append,
 }
 
@@ -151,6 +154,7 @@ impl Family {
             Self::Sm90Wide(_) => "wide",
             Self::Sm90WideGathered(_) | Self::Sm100Gathered => "wide_gathered",
             Self::Sm100Attention(..) => "attention",
+            Self::Few(_) => "few",
             Self::Combine => "combine",
             Self::Merge => "merge",
             Self::Append => "append",
@@ -183,6 +187,7 @@ impl Family {
     /// What it can do, if it is attention over gathered keys.
     pub const fn gathering(self) -> Option<Gathering> {
         match self {
+            Self::Few(few) => Some(few.gathering()),
             Self::Sm90WideGathered(qk_dim) => Some(wide::gathering(qk_dim)),
             Self::Sm100Gathered => Some(sm100::GATHERING),
             _ => None,
@@ -223,6 +228,7 @@ impl Family {
             Self::Sm90WideGathered(qk_dim) => wide::footprint(qk_dim),
             Self::Sm100Attention(tiling, form) => sm100::footprint(tiling, form),
             Self::Sm100Gathered => sm100::footprint(sm100::GATHERED, Form::FOLDED),
+            Self::Few(few) => few.footprint(),
             Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 1 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
         }

@@ -8,23 +8,22 @@ use fmha_params::schedule::Schedule;
 use super::Pools;
 use crate::Operand::{self, *};
 use crate::attention::{self, saturate};
-use crate::tensors::Operands;
+use crate::tensors::{Operands, Tensor};
 use crate::{Format, Pool, Problem, Queries, Selection};
 
 pub(super) fn of(problem: &Problem, (pool, extra): Pools, schedule: Schedule, tensors: &Operands) -> Gathered {
     let per_token = |operand| {
-        let [a, b, ..] = tensors[operand].strides;
-        let strides = if matches!(problem.queries, Queries::Ragged { .. }) { [0, a, 0] } else { [a, b, 0] };
-        Rows { address: tensors[operand].address, strides }
+        let tensor: &Tensor = &tensors[operand];
+        if matches!(problem.queries, Queries::Ragged { .. }) { tensor.flat_rows() } else { tensor.rows() }
     };
     let selected = |pool: Pool, [rows, indices, lens, pages]: [Operand; 4]| gathered::Pool {
         table: match pool.selection {
             Selection::Listed { .. } => per_token(indices),
-            _ => Rows { address: tensors[pages].address, strides: [tensors[pages].strides[0], 0, 0] },
+            _ => tensors[pages].rows(),
         },
         lens: per_token(lens),
         capacity: capacity(pool),
-        ..stored(pool.format, pool.pages, pool.page_size, tensors, rows)
+        ..stored(pool.format, saturate(pool.pages), saturate(pool.page_size), &tensors[rows])
     };
     let first = selected(pool, [K, Indices, TopkLens, PageTable]);
     let absent = gathered::Pool { lens: Rows::default(), capacity: 0, ..first };
@@ -53,24 +52,18 @@ pub(super) fn of(problem: &Problem, (pool, extra): Pools, schedule: Schedule, te
 }
 
 /// The pool in tensor `rows`, with nothing selected.
-pub(super) fn stored(
-    format: Format,
-    pages: usize,
-    page_size: usize,
-    tensors: &Operands,
-    rows: Operand,
-) -> gathered::Pool {
+pub(crate) fn stored(format: Format, pages: u32, page_size: u32, rows: &Tensor) -> gathered::Pool {
     let format = match format {
         Format::Fp8V4 => gathered::Format::V4,
         Format::Fp8V32 => gathered::Format::V32,
         Format::Plain | Format::Fp8 => gathered::Format::Plain,
     };
-    let [page_stride, row_stride, ..] = tensors[rows].strides;
+    let [page_stride, row_stride, ..] = rows.strides;
     let row_stride = if format == gathered::Format::Plain { row_stride } else { format.row_bytes().into() };
     gathered::Pool {
-        rows: Rows { address: tensors[rows].address, strides: [page_stride, row_stride, 0] },
-        pages: saturate(pages),
-        page_size: Divisor::new(saturate(page_size)),
+        rows: Rows { address: rows.address, strides: [page_stride, row_stride, 0] },
+        pages,
+        page_size: Divisor::new(page_size),
         format,
         ..gathered::Pool::default()
     }

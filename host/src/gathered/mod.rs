@@ -1,4 +1,4 @@
-//! Lowers attention over gathered keys, and the append that fills its FP8 pools.
+//! Lowers attention over gathered keys.
 
 mod arguments;
 mod choice;
@@ -9,7 +9,8 @@ use crate::attention::{launch_combine, maps};
 use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::lowering::{Lowering, Target};
 use crate::tensors::Operands;
-use crate::{Append, Pool, Problem, Result};
+use crate::{Pool, Problem, Result};
+pub(crate) use arguments::stored;
 use choice::Choice;
 
 /// The first pool, and the second if there is one.
@@ -51,8 +52,4 @@ impl Lowering for Attention {
             launch_combine(queue, kernels, self.variant, &mut call.args)
         }
     }
-}
-
-pub(crate) fn lower_append(_append: &Append, target: Target) -> Result<Box<dyn Lowering>> {
-    Err(target.unsupported("there is no kernel that appends rows of 584 or 656 bytes"))
 }

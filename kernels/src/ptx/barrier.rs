@@ -18,6 +18,7 @@ impl Barrier {
     }
 
     /// The same, for a barrier that may lie in another CTA of the cluster.
+    #[cfg(not(arch = "sm80"))]
     pub fn arrive_in_cluster_if(self, condition: bool) {
         // SAFETY: no Rust reference points into shared memory.
         unsafe { only_if!(condition, "mbarrier.arrive.shared::cluster.b64 _, [{1}];", in(reg32) self.0) }
@@ -25,6 +26,7 @@ impl Barrier {
 
     /// Arrives, in the lanes with `condition`, on the same barrier of the cluster's first CTA. It releases only this CTA's
     /// shared memory, which costs far less than releasing all memory.
+    #[cfg(not(arch = "sm80"))]
     pub fn release_to_first_cta_if(self, condition: bool) {
         let address = super::cluster::address_in(0, self.0);
         // SAFETY: no Rust reference points into shared memory.
@@ -35,6 +37,7 @@ impl Barrier {
     }
 
     /// Arrives in the lanes with `condition`, and makes the phase wait for `bytes` of copies too.
+    #[cfg(not(arch = "sm80"))]
     pub fn expect_if(self, condition: bool, bytes: u32) {
         // SAFETY: no Rust reference points into shared memory.
         unsafe {
@@ -57,7 +60,18 @@ impl Barrier {
                 )
             };
         }
+        // Ampere can only poll, and sleeps in between to leave the other warps their turns.
         // SAFETY: no Rust reference points into shared memory.
+        #[cfg(arch = "sm80")]
+        unsafe {
+            ordered!(
+                "{{ .reg .pred p; AGAIN: mbarrier.test_wait.parity.shared::cta.b64 p, [{}], {}; \
+                 @!p nanosleep.u32 20; @!p bra AGAIN; }}",
+                in(reg32) self.0, in(reg32) parity
+            )
+        }
+        // SAFETY: no Rust reference points into shared memory.
+        #[cfg(not(arch = "sm80"))]
         unsafe {
             ordered!(
                 "{{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {}; @!p bra AGAIN; }}",
@@ -68,6 +82,7 @@ impl Barrier {
 }
 
 /// Makes initialised barriers visible to the cluster and to TMA, once the threads have synchronised.
+#[cfg(not(arch = "sm80"))]
 pub fn publish_barriers() {
     // SAFETY: it only orders accesses.
     unsafe { ordered!("fence.mbarrier_init.release.cluster;") }

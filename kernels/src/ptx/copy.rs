@@ -48,6 +48,27 @@ pub unsafe fn start_short_or_zero<const BYTES: u32>(condition: bool, to: u32, fr
     }
 }
 
+/// In the `active` lanes, starts a copy of 8 or 16 `BYTES` if the source `exists`, and else of zeros.
+/// Unlike the other copies it fetches nothing around them, which for scattered rows would be wasted.
+///
+/// # Safety
+/// Bytes that exist must lie in a tensor of the call, aligned to their size.
+pub unsafe fn exactly<const BYTES: u32>(active: bool, exists: bool, to: u32, from: u64) {
+    macro_rules! start {
+        ($cache:literal) => {
+            ordered!(
+                concat!(
+                    "{{ .reg .pred p, q; setp.ne.u32 p, {}, 0; setp.eq.u32 q, {}, 0; ",
+                    "@p cp.async.", $cache, ".shared.global [{}], [{}], {}, q; }}"
+                ),
+                in(reg32) u32::from(active), in(reg32) u32::from(exists), in(reg32) to, in(reg64) from, const BYTES
+            )
+        };
+    }
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe { if BYTES == 16 { start!("cg") } else { start!("ca") } }
+}
+
 /// Closes this thread's batch of copies, which may be empty.
 pub fn commit() {
     // SAFETY: it touches no memory.
@@ -61,7 +82,6 @@ pub fn wait<const PENDING: u32>() {
 }
 
 /// Arrives on `barrier` once this thread's copies so far have finished. The barrier's count includes each such thread.
-#[cfg(not(arch = "sm80"))]
 pub fn arrive_when_done(barrier: super::barrier::Barrier) {
     // SAFETY: no Rust reference points into shared memory.
     unsafe { ordered!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(reg32) barrier.0) }

@@ -108,7 +108,7 @@ pub fn fma_pairs(a: u32, b: u32, c: u32) -> u32 {
     pure!(reg32: concat!("fma.rn.", env!("FMHA_ELEMENT"), "x2 {}, {}, {}, {};"), in(reg32) a, in(reg32) b, in(reg32) c)
 }
 
-/// Byte `i` of the result is the byte of `word` that digit `i` of `selector` names. Adding 8 gives its sign, eightfold.
-pub fn permute_bytes(word: u32, selector: u32) -> u32 {
-    pure!(reg32: "prmt.b32 {}, {}, 0, {};", in(reg32) word, in(reg32) selector)
+/// Byte `i` of the result is the byte of `words` that digit `i` of `selector` names. Adding 8 gives its sign, eightfold.
+pub fn permute_bytes([low, high]: [u32; 2], selector: u32) -> u32 {
+    pure!(reg32: "prmt.b32 {}, {}, {}, {};", in(reg32) low, in(reg32) high, in(reg32) selector)
 }

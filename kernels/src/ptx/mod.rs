@@ -27,7 +27,6 @@ macro_rules! only_if {
     };
 }
 
-#[cfg(not(arch = "sm80"))]
 pub mod barrier;
 #[cfg(not(arch = "sm80"))]
 pub mod cluster;

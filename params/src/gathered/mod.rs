@@ -66,10 +66,14 @@ impl Gathered {
         if is_extra { self.pools[1] } else { self.pools[0] }
     }
 
+    /// How many of the whole tile's blocks of `keys` come from the first pool.
+    pub fn first_blocks(work: &Work, keys: u32) -> u32 {
+        first_entries(work).len().div_ceil(keys)
+    }
+
     /// Block number `index` of `work`, in blocks of `keys`. Each pool's blocks start at the tile's first entry in it.
     pub fn block(work: &Work, index: u32, keys: u32) -> Block {
-        let first = first_entries(work);
-        let first_blocks = first.len().div_ceil(keys);
+        let (first, first_blocks) = (first_entries(work), Self::first_blocks(work, keys));
         let is_extra = index >= first_blocks;
         let (all, index) = if is_extra { (work.seen, index - first_blocks) } else { (first, index) };
         let start = all.start + index * keys;
@@ -117,7 +121,7 @@ impl Call for Gathered {
         } else {
             self.pools[1].capacity.min(divide(first_entries(&work).end, self.ratio).0)
         };
-        let blocks = first_entries(&work).len().div_ceil(keys) + extra.div_ceil(keys);
+        let blocks = Self::first_blocks(&work, keys) + extra.div_ceil(keys);
         Work { blocks: Span::new(0, blocks.max(1)), seen: Span::new(0, extra), ..work }
     }
 }

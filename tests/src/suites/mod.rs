@@ -25,7 +25,7 @@ use fmha::Arch;
 use crate::harness::{Suite, Test};
 
 /// The architectures that have kernels for gathered keys.
-const GATHERING: &[Arch] = &[Arch::Sm90, Arch::Sm100];
+const GATHERING: &[Arch] = Arch::ALL;
 
 type Register = fn(&mut Suite);
 

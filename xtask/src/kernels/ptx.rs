@@ -14,8 +14,8 @@ pub fn finish(ptx: &str, variant: Variant) -> Result<String> {
         "an array is in local memory: it has an index that is not a constant, or a loop that was not unrolled"
     );
 
-    // rustc names the oldest version that has the target. That of sm_80 lacks the zero fill and prefetch of `cp.async`.
-    code = code.replacen(".version 7.0\n", ".version 7.5\n", 1);
+    // rustc names the oldest version that has the target. That of sm_80 lacks forms of `cp.async` and `mbarrier`.
+    code = code.replacen(".version 7.0\n", ".version 7.8\n", 1);
     if code.contains(".tensor.") {
         let maps = format!(".align 16 .b8 {variant}_param_0[");
         ensure!(code.contains(&maps), "the kernel uses TMA, but its first parameter cannot hold tensor maps");
