@@ -114,9 +114,12 @@ fn mutate(mut ptx: &str, start: &str, edit: Edit) -> String {
     mutated + ptx
 }
 
+/// Enough for every ring to go round, since one SM takes all tiles in turn.
+fn case() -> Case {
+    Case::dense(&[(256, 640)], 2, 128).with(|problem| problem.splits(1))
+}
+
 fn caught(target: &Target, (_, start, edit, signs): Mutation) -> Outcome {
-    // One SM takes all tiles in turn, so that every ring goes round.
-    let case = Case::dense(&[(256, 640)], 2, 128).with(|problem| problem.splits(1));
     let changed = Arc::new(AtomicBool::new(false));
     let notice = Arc::clone(&changed);
     let simulator = Simulator::new(target.arch).sm_count(1).rewrite_ptx(move |_, ptx| {
@@ -124,7 +127,7 @@ fn caught(target: &Target, (_, start, edit, signs): Mutation) -> Outcome {
         notice.fetch_or(mutated != ptx, Ordering::Relaxed);
         mutated
     });
-    let outcome = Target { device: simulator.open()?, ..target.clone() }.check(&case);
+    let outcome = Target { device: simulator.open()?, ..target.clone() }.check(&case());
     ensure!(changed.load(Ordering::Relaxed), "the kernels have no `{start}` to change");
     let Err(failure) = outcome else { return Err("the mutation went unnoticed".into()) };
     let message = failure.message().unwrap_or_default();
@@ -133,6 +136,7 @@ fn caught(target: &Target, (_, start, edit, signs): Mutation) -> Outcome {
 }
 
 pub fn register(suite: &mut Suite) {
+    suite.test("unchanged", |target| target.varied(0, 1)?.check(&case()).map(drop)).only(|kind| !kind.is_gpu());
     let mut add = |mutations: &[Mutation], targets: fn(TargetKind) -> bool| {
         for &mutation in mutations {
             suite.test(mutation.0, move |target| caught(target, mutation)).only(targets);
