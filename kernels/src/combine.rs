@@ -1,8 +1,8 @@
-//! Joins the pieces of the tiles that were cut along their keys. A warp takes one row, a lane four channels at a time.
+//! Joins the pieces of the tiles that were cut along their keys. A warp takes 128 channels of one row.
 
 use fmha_params::args::Args;
 use fmha_params::schedule::TokenTile;
-use fmha_params::variant::COMBINE_WARPS;
+use fmha_params::variant::{COMBINE_COLUMNS, COMBINE_WARPS};
 
 use crate::epilogue::Target;
 use crate::join::join;
@@ -35,20 +35,16 @@ fn combine(args: &Args) {
         return;
     }
     let place = [tokens.q_outer(args), tokens.queries.start + tokens.tokens.start + token, head];
-    let mut first_column = 0;
-    while first_column < args.v.dim {
-        let column = first_column + 4 * warp::lane();
-        let (sums, totals) = join::<4, 16>(count, |index| {
-            piece(schedule.piece_row_at(first_slot + index, row), column.min(args.v.dim - 4), schedule.piece_dim)
-        });
-        let target = Target::of_result(&args.outputs, place, args.v.dim, totals, column == 0);
-        let [a, b, c, d] = sums.map(|sum| sum * target.factor);
-        if target.is_f32 {
-            target.store_f32(column, [a, b, c, d]);
-        } else {
-            target.store_packed(column, [math::pack(a, b), math::pack(c, d)]);
-        }
-        first_column += 128;
+    let column = grid::layer() * COMBINE_COLUMNS + 4 * warp::lane();
+    let (sums, totals) = join::<4, 16>(count, |index| {
+        piece(schedule.piece_row_at(first_slot + index, row), column.min(args.v.dim - 4), schedule.piece_dim)
+    });
+    let target = Target::of_result(&args.outputs, place, args.v.dim, totals, column == 0);
+    let [a, b, c, d] = sums.map(|sum| sum * target.factor);
+    if target.is_f32 {
+        target.store_f32(column, [a, b, c, d]);
+    } else {
+        target.store_packed(column, [math::pack(a, b), math::pack(c, d)]);
     }
 }
 

@@ -237,6 +237,8 @@ impl Family {
 
 /// Warps in a CTA of the combine kernel.
 pub const COMBINE_WARPS: u32 = 4;
+/// Channels for each of them. The grid has a layer for every so many.
+pub const COMBINE_COLUMNS: u32 = 128;
 
 /// One compiled kernel. It displays as the name of its entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ pub(crate) mod schedule;
 use fmha_params::args::Args;
 use fmha_params::mask::Mask as DeviceMask;
 use fmha_params::schedule::{Order, Schedule};
-use fmha_params::variant::{COMBINE_WARPS, Family, Tiling, Variant};
+use fmha_params::variant::{COMBINE_COLUMNS, COMBINE_WARPS, Family, Tiling, Variant};
 
 use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::lowering::{Lowering, Target};
@@ -96,7 +96,8 @@ pub(crate) unsafe fn launch_combine(
         return Ok(());
     }
     let ctas = (args.schedule.tiles() * args.schedule.piece_rows).div_ceil(COMBINE_WARPS);
-    let launch = Launch::of(Variant { family: Family::Combine, ..attention }, ctas);
+    let mut launch = Launch::of(Variant { family: Family::Combine, ..attention }, ctas);
+    launch.grid[1] = args.v.dim.div_ceil(COMBINE_COLUMNS);
     // SAFETY: it touches only what the attention kernel may.
     unsafe { queue.launch(&kernels[1], &launch, &[parameter(args)]) }
 }
