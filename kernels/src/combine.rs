@@ -29,9 +29,10 @@ fn combine(args: &Args) {
     if token >= tokens.tokens.len() {
         return;
     }
-    // SAFETY: the attention kernel has written the record of every tile that has tokens.
+    // SAFETY: the workspace has a record for every tile.
     let [first_slot, count] = unsafe { global::load(schedule.pieces_at(token_tile, head_tile)) };
-    if count == 1 {
+    // A record is nonsense only if two runs share the workspace at once, but even that must not lead outside it.
+    if count <= 1 || u64::from(first_slot) + u64::from(count) > schedule.slots() {
         return;
     }
     let place = [tokens.q_outer(args), tokens.queries.start + tokens.tokens.start + token, head];

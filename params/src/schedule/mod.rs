@@ -111,13 +111,21 @@ impl Schedule {
 
     /// The size of the workspace.
     pub fn workspace_bytes(&self) -> u64 {
-        let slots = match self.order {
+        match self.order {
+            _ if self.is_split() => {
+                self.table_bytes() + self.slots() * u64::from(self.piece_rows) * self.piece_row_bytes()
+            }
+            Order::Tickets => Self::COUNTER_BYTES,
+            _ => 0,
+        }
+    }
+
+    /// How many pieces the workspace of a split call has room for.
+    pub fn slots(&self) -> u64 {
+        match self.order {
             Order::Line => u64::from(self.head_tiles) * u64::from(self.all_token_tiles() + self.cuts),
-            _ if self.is_split() => u64::from(self.tiles()) * u64::from(self.cuts),
-            Order::Tickets => return Self::COUNTER_BYTES,
-            _ => return 0,
-        };
-        self.table_bytes() + slots * u64::from(self.piece_rows) * self.piece_row_bytes()
+            _ => u64::from(self.tiles()) * u64::from(self.cuts),
+        }
     }
 
     fn table_bytes(&self) -> u64 {
