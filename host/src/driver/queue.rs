@@ -55,9 +55,6 @@ pub(crate) struct TensorMap(pub [u8; 128]);
 /// The span over which a tensor map permutes 16-byte chunks in shared memory, numbered as `CUtensorMapSwizzle`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Swizzle {
-    None = 0,
-    Bytes32 = 1,
-    Bytes64 = 2,
     Bytes128 = 3,
 }
 

@@ -143,9 +143,6 @@ impl Driver for Sim {
             DType::U8 => DataType::U8,
         };
         let swizzle = match spec.swizzle {
-            Swizzle::None => fmha_sim::Swizzle::None,
-            Swizzle::Bytes32 => fmha_sim::Swizzle::B32,
-            Swizzle::Bytes64 => fmha_sim::Swizzle::B64,
             Swizzle::Bytes128 => fmha_sim::Swizzle::B128,
         };
         fmha_sim::TensorMap { data_type, address, dims, strides, box_dims, swizzle }
