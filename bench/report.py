@@ -4,6 +4,18 @@ from collections.abc import Iterable, Sequence
 
 from .results import Card, Results, Timed
 
+PEERS = {
+    "fa3": "FlashAttention-3, in the third-party build `fa3-fwd`",
+    "fa2": "FlashAttention-2, inside torch",
+    "cudnn": "cuDNN, through torch",
+    "efficient": "torch's memory-efficient kernel",
+    "flex": "FlexAttention, compiled",
+    "flashmla": "FlashMLA, in SGLang's build. Padding its heads to 64, making its lists and dequantising for its "
+    "prefill are not timed",
+    "fmha-dense": "fmha on the same keys with no pages",
+    "fmha-even": "fmha on as many keys, in sequences of one length",
+}
+
 
 def card_line(card: Card) -> str:
     return (
@@ -34,9 +46,11 @@ def summary_lines(results: Results) -> str:
 def markdown(results: Results, chart: str) -> str:
     """The report on the first contender. `chart` is the address of its picture."""
     name = results.contenders[0]
+    summaries = results.summaries(name)
+    timed_peers = {peer for row in results.rows for peer in row.peers}
     groups = [
         [group, _ratio(summary.mean), _ratio(summary.lowest), f"{summary.timed} of {summary.rows}"]
-        for group, summary in results.summaries(name).items()
+        for group, summary in summaries.items()
     ]
     parts = [
         "# Benchmark",
@@ -47,6 +61,8 @@ def markdown(results: Results, chart: str) -> str:
         "against f64.",
         f"![The ratio of each row]({chart})",
         _table(["Group", "Geometric mean", "Lowest", "Rows timed"], groups),
+        _table(["Peer", "What it is"], [(peer, meaning) for peer, meaning in PEERS.items() if peer in timed_peers]),
+        "On the `fp8-decode` rows, the peers read the same values in bf16." if "fp8-decode" in summaries else "",
     ]
     for group in dict.fromkeys(row.group for row in results.rows):
         rows = [_cells(row, name, results.card) for row in results.rows if row.group == group]
