@@ -13,7 +13,7 @@ def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="TEXT", help="only rows with one of these in their name")
-    add("--groups", type=words, default=[], metavar="A,B", help="only rows of these groups")
+    add("--groups", type=words, default=[], metavar="A,B", help="only rows of these groups, or families such as v4")
     add("--list", action="store_true", help="print the rows and their groups")
     add("--quick", action="store_true", help="5 repeats, no FlexAttention, and FlashAttention-2 only as the sole peer")
     add("--repeats", type=positive, metavar="N", help="replays to take the median of (15)")

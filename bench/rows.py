@@ -71,10 +71,17 @@ ROWS = [Row(group, work) for group, works in _GROUPS.items() for work in works]
 
 def select(names: Sequence[str] = (), groups: Sequence[str] = ()) -> list[Row]:
     """The rows whose name holds any of `names`, among those of `groups`. An empty list leaves out nothing."""
-    if unknown := set(groups) - set(_GROUPS):
-        raise ValueError(f"there is no group {min(unknown)!r}; the groups are {', '.join(_GROUPS)}")
-    rows = [row for row in ROWS if not groups or row.group in groups]
+    chosen = {group for name in groups for group in _groups_named(name)}
+    rows = [row for row in ROWS if not groups or row.group in chosen]
     for name in names:
         if not any(name in row.work.name for row in rows):
             raise ValueError(f"no row has {name!r} in its name")
     return [row for row in rows if not names or any(name in row.work.name for name in names)]
+
+
+def _groups_named(name: str) -> list[str]:
+    """One group, or a family of them such as `v4` or `paged`."""
+    groups = [name] if name in _GROUPS else [group for group in _GROUPS if group.startswith(f"{name}-")]
+    if not groups:
+        raise ValueError(f"there is no group {name!r}; the groups are {', '.join(_GROUPS)}")
+    return groups

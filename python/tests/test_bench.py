@@ -43,6 +43,7 @@ def test_selection():
         "decode d128 b1 n4096 h32/8",
         "decode d128 b1 n131072 h32/8",
     ]
+    assert {row.group for row in bench.select(groups=["paged"])} == {"paged-prefill", "paged-decode"}
     with pytest.raises(ValueError, match="no row has 'd96'"):
         bench.select(["d96"])
 
