@@ -42,10 +42,11 @@ fn format() -> Result<()> {
     Command::new("rustfmt").args(["--check", "--edition=2024", "kernels/src/lib.rs"]).current_dir(root()).run()
 }
 
-/// A Cargo command that links nothing, so that cust is content with an empty folder for CUDA.
+/// A Cargo command that links nothing, so that cust is content with an empty folder for CUDA, and pyo3 with no Python.
 fn unlinked(arguments: &[&str]) -> Result<Command> {
     let mut command = cargo(arguments);
-    command.arg("--quiet").env("CUDA_LIBRARY_PATH", tools::cuda_folder()?).env("PYO3_NO_PYTHON", "1");
+    command.arg("--quiet").env("CUDA_LIBRARY_PATH", tools::cuda_folder()?);
+    command.env("PYO3_NO_PYTHON", "1").env("PYO3_BUILD_EXTENSION_MODULE", "1");
     Ok(command)
 }
 
