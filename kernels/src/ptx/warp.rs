@@ -7,11 +7,9 @@ pub fn lane() -> u32 {
     super::cta::thread() % 32
 }
 
-/// [`lane`], unknown to the compiler, which would otherwise keep all that is made from it in registers.
+/// [`lane`], unknown to the compiler and the assembler, which would otherwise keep all that is made from it in registers.
 pub fn lane_afresh() -> u32 {
-    let mut thread = super::cta::thread();
-    super::Register::pin(&mut thread);
-    thread % 32
+    from_lane(lane(), lane()) % 32
 }
 
 /// This warp's number in its CTA.

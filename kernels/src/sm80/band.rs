@@ -128,7 +128,7 @@ impl Band {
     }
 
     fn first_column(&self) -> u32 {
-        self.warp % PLAN.column_warps * COLUMNS
+        self.warp * COLUMNS % TILING.v_dim
     }
 
     /// The thread's two rows in `strip`.
@@ -143,7 +143,7 @@ struct Spans(u32);
 
 impl Spans {
     fn new(spans: [Span; 4]) -> Self {
-        let end = |lane: usize| if lane % 2 == 0 { spans[lane / 2].start } else { spans[lane / 2].end };
+        let end = |lane: usize| [spans[lane / 2].start, spans[lane / 2].end][lane % 2];
         Self((0..8).fold(0, |own, lane| if warp::lane() == lane as u32 { end(lane) } else { own }))
     }
 

@@ -56,9 +56,7 @@ fn add_square<const STRIPS: usize, const N: usize>(
         for half in 0..2 {
             let first = 8 * square + 4 * half;
             let sum = mma::add_product(from_fn(|i| sums[strip][first + i]), a[strip], [b[2 * half], b[2 * half + 1]]);
-            for i in 0..4 {
-                sums[strip][first + i] = sum[i];
-            }
+            sums[strip][first..][..4].copy_from_slice(&sum);
         }
     }
 }

@@ -20,8 +20,7 @@ impl<const BYTES: u32> Pass<BYTES> {
 
     /// This lane's row and first column.
     fn cell() -> (u32, u32) {
-        // Passing it through a shuffle keeps the assembler from holding a dozen addresses in registers between blocks.
-        let lane = warp::from_lane(warp::lane(), warp::lane()) % 32;
+        let lane = warp::lane_afresh();
         (lane / Self::LANES_IN_ROW, lane % Self::LANES_IN_ROW * (16 / BYTES))
     }
 }
