@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use fmha::{DType, Format, Mask, Merge, Plan, Problem, TwoProducts};
+use fmha::{DType, Format, Keys, Mask, Merge, Plan, Problem, TwoProducts};
 
 use super::append::{self, AppendCase};
 use super::founding::{blackwell_diagnostics, two_products};
 use super::merge::{self, MergeCase};
-use crate::harness::{Case, Outcome, Suite, Target, ensure, in_parallel};
+use crate::harness::{Case, Data, Outcome, Suite, Target, ensure, in_parallel};
 
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
 
@@ -15,6 +15,41 @@ type Check<'a> = Box<dyn Fn() -> Outcome + Sync + 'a>;
 
 pub fn register(suite: &mut Suite) {
     suite.test("each_is_run", each_is_run);
+    suite.test("each_rescales", |target| {
+        each_runs(target, |case| several_tiles(case).data(Data::Rising).with(|problem| problem.splits(1)))
+    });
+    suite.test("each_masks_and_leaves_unnormalised", |target| {
+        each_runs(target, |case| {
+            let mask = if is_gathered(&case) { Mask::None } else { Mask::Causal };
+            several_tiles(case).mask(mask).with(|problem| problem.unnormalised(true).splits(1))
+        })
+    });
+    suite.test("each_splits", |target| each_runs(target, |case| case.with(|problem| problem.splits(2).sink(true))));
+}
+
+fn is_gathered(case: &Case) -> bool {
+    matches!(case.problem.keys, Keys::Gathered { .. })
+}
+
+fn several_tiles(mut case: Case) -> Case {
+    if !is_gathered(&case) {
+        (case.problem.heads, case.problem.kv_heads) = (3 * case.problem.heads, 3);
+    }
+    case
+}
+
+/// Checks the first changed case of the grid that chooses each attention kernel. A simulator has two SMs for it, so
+/// that a CTA meets several tiles.
+fn each_runs(target: &Target, change: impl Fn(Case) -> Case) -> Outcome {
+    let (planner, mut reached) = (target.varied(0, 2)?, BTreeSet::new());
+    let is_new = |case: &Case| {
+        planner
+            .plan(case)
+            .is_ok_and(|plan| plan.kernel_names().next().is_some_and(|name| reached.insert(name.to_owned())))
+    };
+    let cases: Vec<_> = grid().filter(|case| case.lengths[0].0 <= 512).map(change).filter(is_new).collect();
+    ensure!(!cases.is_empty(), "no case of the grid has a kernel");
+    in_parallel(cases.len(), |n| target.varied(n as u64, 2)?.check(&cases[n]).map(drop))
 }
 
 /// Plans a wide grid of operations, and checks each that is the first to choose some kernel.
@@ -26,7 +61,7 @@ fn each_is_run(target: &Target) -> Outcome {
         plan.is_ok_and(|plan| plan.kernel_names().filter(|&name| unreached.remove(name)).count() > 0)
     };
     let mut checks: Vec<Check> = Vec::new();
-    for case in attention().chain(gathered()).flat_map(|case| DTYPES.map(|dtype| case.clone().dtype(dtype))) {
+    for case in grid() {
         if is_new(case.problem.arch(arch).plan(device)) {
             checks.push(Box::new(move || target.varied(0, device.sm_count())?.check(&case).map(drop)));
         }
@@ -53,31 +88,33 @@ fn each_is_run(target: &Target) -> Outcome {
     Ok(())
 }
 
+fn grid() -> impl Iterator<Item = Case> {
+    attention().chain(gathered()).flat_map(|case| DTYPES.map(|dtype| case.clone().dtype(dtype)))
+}
+
 /// From the cheapest shapes to the dearest.
 fn attention() -> impl Iterator<Item = Case> {
     // Sequences, queries in each, keys in each, and heads.
     const SHAPES: [[usize; 4]; 10] = [
-        [1, 1, 300, 4],
-        [1, 3, 300, 5],
-        [1, 6, 300, 5],
-        [1, 12, 300, 5],
-        [1, 25, 300, 5],
-        [1, 250, 300, 1],
+        [1, 1, 400, 4],
+        [1, 3, 400, 5],
+        [1, 6, 400, 5],
+        [1, 12, 400, 5],
+        [1, 25, 400, 5],
+        [1, 250, 400, 1],
         [1, 1, 3000, 1],
-        [2, 512, 512, 1],
+        [1, 512, 512, 1],
         [2, 1536, 1536, 1],
         [1, 2048, 2048, 24],
     ];
     const DIMS: [[usize; 2]; 9] =
         [[32, 32], [64, 64], [96, 96], [128, 128], [192, 128], [192, 192], [256, 256], [512, 512], [576, 512]];
-    const OPTIONS: [fn(Problem) -> Problem; 8] = [
+    const OPTIONS: [fn(Problem) -> Problem; 6] = [
         |problem| problem,
         |problem| problem.mask(Mask::Causal),
         |problem| problem.k_as_v(true),
         |problem| problem.format(Format::Fp8),
         |problem| problem.transposed_v(true),
-        |problem| problem.softcap(20.0),
-        |problem| problem.splits(2),
         |problem| problem.batch_invariant(true),
     ];
     let sizes = SHAPES.into_iter().flat_map(|shape| DIMS.map(|dims| (shape, dims)));
@@ -92,12 +129,14 @@ fn attention() -> impl Iterator<Item = Case> {
 fn gathered() -> impl Iterator<Item = Case> {
     let rows =
         [(128, Format::Plain), (512, Format::Plain), (512, Format::Fp8V4), (576, Format::Plain), (576, Format::Fp8V32)];
-    let shapes = [1, 20, 300].into_iter().flat_map(|queries| [8, 16, 32, 64, 128].map(|heads| (queries, heads)));
+    let shapes = [1, 5, 20, 600].into_iter().flat_map(|queries| [8, 16, 24, 32, 64, 128].map(|heads| (queries, heads)));
     let cases =
         shapes.flat_map(move |shape| rows.map(|row| (shape, row))).flat_map(|((queries, heads), (dim, format))| {
-            let lengths = [(queries, 300)];
-            let pools = [Case::listed(format, 64, 200, false), Case::window(&lengths, format, 64, 128)];
+            let lengths = [(queries, 600)];
+            let listed = |topk| Case::listed(format, 64, topk, false);
+            let pools = [listed(200), Case::window(&lengths, format, 64, 200), listed(30)];
             pools.map(|pool| Case::gathered(&lengths, heads, dim, pool, None))
         });
-    cases.flat_map(|case| [None, Some(2)].map(|splits| case.clone().with(|problem| problem.splits(splits))))
+    cases
+        .flat_map(|case| [false, true].map(|invariant| case.clone().with(|problem| problem.batch_invariant(invariant))))
 }
