@@ -204,19 +204,21 @@ def _results(
 ) -> Result:
     """Allocates the results that the caller has not, and launches."""
     *rows, dim = q.shape
-
-    def result(name: str, shape: list[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        tensor = tensors.get(name)
-        if tensor is None:
-            tensor = tensors[name] = q.new_empty(shape, dtype=dtype)
-        return tensor
-
-    v_dim = v.shape[-1] if v is not None else 512 if dim == 576 else dim
-    out = result("out", [*rows, v_dim], torch.float32 if unnormalised else q.dtype)
+    out = tensors["out"]
+    if out is None:
+        v_dim = v.shape[-1] if v is not None else 512 if dim == 576 else dim
+        out = tensors["out"] = q.new_empty((*rows, v_dim), dtype=torch.float32 if unnormalised else q.dtype)
     results: Result = out
     if unnormalised:
-        results = Unnormalised(out, result("lse", rows), result("row_max", rows), result("row_sum", rows))
+        results = Unnormalised(out, *[_statistic(name, tensors, q) for name in ("lse", "row_max", "row_sum")])
     elif with_lse:
-        results = out, result("lse", rows)
+        results = out, _statistic("lse", tensors, q)
     launch(tensors)
     return results
+
+
+def _statistic(name: str, tensors: Tensors, q: Tensor) -> Tensor:
+    tensor = tensors.get(name)
+    if tensor is None:
+        tensor = tensors[name] = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    return tensor
