@@ -8,12 +8,10 @@ use safetensors::SafeTensors;
 use crate::support::{CASE, Case, RESULT, Tensor, noise, run_in};
 
 const DEVICES: [&str; 4] = ["reference", "sim80", "sim90", "sim100"];
-/// Those that take gathered keys.
-const GATHERING: [&str; 3] = ["reference", "sim90", "sim100"];
 
 #[track_caller]
-fn holds(devices: &[&str], case: &Case, flags: &str, rows: &[(f32, f32)]) {
-    for device in devices {
+fn holds(case: &Case, flags: &str, rows: &[(f32, f32)]) {
+    for device in DEVICES {
         let run = case.run(&format!("--device {device} --check {flags}")).succeeded();
         run.says(&format!("device: {device}")).says("check: passed").holds(rows);
     }
@@ -30,42 +28,42 @@ fn masks() {
         ("--n-comp=1 --causal", [(1.5, 2.0), (2.0, 3.0)]),
         ("--n-comp=2 --swa-len=1 --splits=2 --batch-invariant", [(2.0, 3.0), (2.0, 3.0)]),
     ];
-    masks.iter().for_each(|(flags, rows)| holds(&DEVICES, &Case::probe(2, 5), flags, rows));
-    holds(&DEVICES, &Case::probe(3, 1), "--causal", &[(0.0, 0.0), (0.0, 0.0), (1.0, 1.0)]);
-    holds(&DEVICES, &Case::probe(1, 0), "", &[(0.0, 0.0)]);
+    masks.iter().for_each(|(flags, rows)| holds(&Case::probe(2, 5), flags, rows));
+    holds(&Case::probe(3, 1), "--causal", &[(0.0, 0.0), (0.0, 0.0), (1.0, 1.0)]);
+    holds(&Case::probe(1, 0), "", &[(0.0, 0.0)]);
 }
 
 #[test]
 fn scores_and_sinks() {
     let probe = || Case::probe(1, 2);
-    holds(&DEVICES, &probe().with("sink", Tensor::list("BF16", &[1], &[0.0])), "", &[(1.0, 2.0)]);
+    holds(&probe().with("sink", Tensor::list("BF16", &[1], &[0.0])), "", &[(1.0, 2.0)]);
     let biased = probe().with("sink_bias", Tensor::list("F32", &[], &[LN_2]));
-    holds(&DEVICES, &biased, "--n-comp=1", &[(5.0 / 3.0, 3.0)]);
+    holds(&biased, "--n-comp=1", &[(5.0 / 3.0, 3.0)]);
     // The products are 0 and 1.
     let ones = probe().with("q", Tensor::new("BF16", &[1, 1, 1, 64], |_| 1.0));
     let ones = ones.with("k", Tensor::new("BF16", &[1, 2, 1, 64], |index| index[1] as f64 / 64.0));
-    holds(&DEVICES, &ones, &format!("--scale -{LN_2}"), &[(4.0 / 3.0, 1.5)]);
-    holds(&DEVICES, &ones, &format!("--scale=100 --softcap={LN_2}"), &[(5.0 / 3.0, 3.0)]);
+    holds(&ones, &format!("--scale -{LN_2}"), &[(4.0 / 3.0, 1.5)]);
+    holds(&ones, &format!("--scale=100 --softcap={LN_2}"), &[(5.0 / 3.0, 3.0)]);
 }
 
 #[test]
 fn sources_of_keys() {
     let (q, rows) = (Tensor::new("BF16", &[3, 1, 64], |_| 0.0), |case: &Case, name| case.0[name].clone());
     let dense = Case::probe(1, 8);
-    holds(&DEVICES, &dense.clone().ints("kv_lens", &[], &[3]), "", &[(2.0, 3.0)]);
-    holds(&DEVICES, &dense.clone().with("k", rows(&dense, "v")).without("v"), "", &[(4.5, 8.0)]);
+    holds(&dense.clone().ints("kv_lens", &[], &[3]), "", &[(2.0, 3.0)]);
+    holds(&dense.clone().with("k", rows(&dense, "v")).without("v"), "", &[(4.5, 8.0)]);
     let transposed = Case::probe(1, 5).with("v", Tensor::new("BF16", &[1, 1, 64, 5], |index| (index[3] + 1) as f64));
-    holds(&DEVICES, &transposed, "--transposed-v", &[(3.0, 5.0)]);
+    holds(&transposed, "--transposed-v", &[(3.0, 5.0)]);
 
     let reshaped = |shape: &[usize]| {
         ["k", "v"].iter().fold(dense.clone(), |case, name| case.with(name, rows(&dense, name).shaped(shape)))
     };
     let ragged = reshaped(&[8, 1, 64]).with("q", q.clone()).ints("cu_seqlens_q", &[3], &[0, 1, 2]);
-    holds(&DEVICES, &ragged.ints("cu_seqlens_k", &[3], &[0, 2, 8]), "", &[(1.5, 2.0), (5.5, 6.0), (0.0, 0.0)]);
+    holds(&ragged.ints("cu_seqlens_k", &[3], &[0, 2, 8]), "", &[(1.5, 2.0), (5.5, 6.0), (0.0, 0.0)]);
     let paged =
         reshaped(&[4, 2, 1, 64]).with("q", q).ints("cu_seqlens_q", &[3], &[0, 1, 3]).ints("kv_lens", &[2], &[1, 6]);
     let paged = paged.ints("page_table", &[2, 3], &[3, -1, 1 << 40, -1, 0, 1]);
-    holds(&DEVICES, &paged, "--window=2", &[(7.0, 1.0), (2.5, 2.0), (3.5, 2.0)]);
+    holds(&paged, "--window=2", &[(7.0, 1.0), (2.5, 2.0), (3.5, 2.0)]);
 }
 
 /// e4m3's 1, 2, 4 and 8.
@@ -76,17 +74,12 @@ fn power_of_two(exponent: usize) -> f64 {
 #[test]
 fn an_fp8_cache() {
     let cache = |dtype| Tensor::new(dtype, &[1, 3, 1, 64], |index| power_of_two(index[1]));
-    holds(
-        &DEVICES,
-        &Case::probe(1, 3).with("k", cache("F8_E4M3")).with("v", cache("F8_E4M3")),
-        "",
-        &[(7.0 / 3.0, 3.0)],
-    );
+    holds(&Case::probe(1, 3).with("k", cache("F8_E4M3")).with("v", cache("F8_E4M3")), "", &[(7.0 / 3.0, 3.0)]);
     let scaled = Case::probe(1, 3)
         .with("k", cache("U8"))
         .with("v", cache("U8"))
         .with("k_scale", Tensor::list("F32", &[], &[9.0]));
-    holds(&DEVICES, &scaled.with("v_scale", Tensor::list("F32", &[1], &[3.0])), "", &[(7.0, 3.0)]);
+    holds(&scaled.with("v_scale", Tensor::list("F32", &[1], &[3.0])), "", &[(7.0, 3.0)]);
 }
 
 /// Two pages of 3 rows of 584 bytes, which is no multiple of 16. Slot `n` holds `2^n`.
@@ -105,15 +98,15 @@ fn gathered_keys() {
     let plain = Tensor::new("BF16", &[4, 16, 1, 512], |index| (16 * index[0] + index[1] + 1) as f64);
     let case = Case::probe(1, 1).without("v").with("q", Tensor::new("BF16", &[1, 1, 1, 512], |_| 0.0));
     let listed = case.clone().with("k", plain.clone()).ints("indices", &[1, 1, 5], &[3, 5, 64, -1, (1 << 32) + 1]);
-    holds(&GATHERING, &listed, "", &[(5.0, 2.0)]);
-    holds(&GATHERING, &listed.clone().with("k", plain.shaped(&[64, 512])), "", &[(5.0, 2.0)]);
+    holds(&listed, "", &[(5.0, 2.0)]);
+    holds(&listed.clone().with("k", plain.shaped(&[64, 512])), "", &[(5.0, 2.0)]);
     let two = listed.with("extra_k", pool_of_584()).ints("extra_indices", &[1, 1, 3], &[4, 4, 0]);
-    holds(&GATHERING, &two.ints("extra_topk_lens", &[1, 1], &[2]), "", &[(10.5, 4.0)]);
+    holds(&two.ints("extra_topk_lens", &[1, 1], &[2]), "", &[(10.5, 4.0)]);
 
     let window = case.with("k", pool_of_584()).ints("page_table", &[1, 2], &[-1, 0]).ints("kv_lens", &[1], &[6]);
-    holds(&GATHERING, &window, "--window=2", &[(3.0, 2.0)]);
+    holds(&window, "--window=2", &[(3.0, 2.0)]);
     let both = window.with("extra_k", pool_of_584()).ints("extra_page_table", &[1, 1], &[1]);
-    holds(&GATHERING, &both, "--window=2 --compress-ratio=3", &[(7.5, 4.0)]);
+    holds(&both, "--window=2 --compress-ratio=3", &[(7.5, 4.0)]);
     let turned = Tensor::new("F32", &[2, 64], |index| f64::from(index[1] / 32 == index[0]));
     let out = both
         .with("rope_table", turned)

@@ -62,12 +62,18 @@ impl Loaded {
 
     /// Reads the image back, and checks that nothing has changed but the elements of tensors that are written.
     pub fn download(&self) -> Outcome<Image> {
-        self.workspace.check_guards(Operand::Workspace)?;
-        let result = self.image.with_blocks(self.blocks.iter().map(Guarded::read).collect::<Outcome<_>>()?);
+        self.workspace.read(Operand::Workspace)?;
+        let mut blocks = Vec::new();
+        // Blocks are numbered in the order of their first tensors.
+        for tensor in &self.image.tensors {
+            if tensor.block == blocks.len() {
+                blocks.push(self.blocks[tensor.block].read(tensor.layout.operand())?);
+            }
+        }
+        let result = self.image.with_blocks(blocks);
         let mut allowed = self.image.clone();
         for tensor in &result.tensors {
             let (operand, block) = (tensor.layout.operand(), tensor.block);
-            self.blocks[block].check_guards(operand)?;
             if tensor.layout.is_written() {
                 allowed.copy_rows(operand, &result, |_| {});
             }
@@ -94,19 +100,13 @@ impl Guarded {
         Ok(Self { buffer: device.upload(&[&band, bytes, &band].concat())?, guard })
     }
 
-    fn read(&self) -> Outcome<Vec<u8>> {
-        let mut bytes = vec![0; self.buffer.len() - 2 * self.guard];
-        self.buffer.read(self.guard, &mut bytes)?;
-        Ok(bytes)
-    }
-
-    fn check_guards(&self, operand: Operand) -> Outcome {
-        let mut band = vec![0; self.guard];
-        for (side, start) in [("before", 0), ("after", self.buffer.len() - self.guard)] {
-            self.buffer.read(start, &mut band)?;
+    /// The bytes between the bands, if those are as they were.
+    fn read(&self, operand: Operand) -> Outcome<Vec<u8>> {
+        let (bytes, end) = (self.buffer.to_vec()?, self.buffer.len() - self.guard);
+        for (side, band) in [("before", &bytes[..self.guard]), ("after", &bytes[end..])] {
             let hit = band.iter().position(|&byte| byte != POISON);
             ensure!(hit.is_none(), "byte {} of the guard band {side} `{operand}` was written", hit.unwrap_or(0));
         }
-        Ok(())
+        Ok(bytes[self.guard..end].to_vec())
     }
 }

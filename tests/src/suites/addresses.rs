@@ -3,7 +3,6 @@
 use fmha::Operand::{self, Indices, K, Out, PageTable, Q, V};
 use fmha::{DType, Error, Format, Keys, Pool, Selection, TensorFault, bf16};
 
-use super::GATHERING;
 use super::faults::{D, first, holds};
 use crate::harness::{Case, Data, Loaded, Outcome, POISON, Strides, Suite, Target};
 use crate::harness::{compare, ensure, noting, same_bits};
@@ -16,7 +15,7 @@ pub fn register(suite: &mut Suite) {
     for (name, format) in [("gathered", Format::Plain), ("gathered_fp8", Format::Fp8V4)] {
         let pool = Pool::new(format, 1, 64, Selection::Listed { topk: 64, lens: false });
         let case = Case::gathered(&[(1, 0)], 1, 512, pool, None);
-        suite.test(&format!("offset_overflow_{name}"), move |target| far_pages(target, case.clone())).needs(GATHERING);
+        suite.test(&format!("offset_overflow_{name}"), move |target| far_pages(target, case.clone()));
     }
     for operand in [Q, K, V, Out] {
         suite.test(&format!("offset_overflow_stride_of_{operand}"), move |target| far_sequences(target, operand));

@@ -5,7 +5,6 @@ use fmha::{Append, DType, Format, reference};
 use rand::RngExt;
 use rand::seq::SliceRandom;
 
-use super::GATHERING;
 use crate::harness::{Data, Draw, Image, Outcome, Strides, Suite, Target, for_random, noting, rng, same_bits};
 
 #[derive(Debug)]
@@ -33,10 +32,10 @@ pub fn register(suite: &mut Suite) {
         suite.test(name, move |target| check(target, &AppendCase::new(DType::Bf16, format)));
     }
     for (name, format) in [("584_bytes", Format::Fp8V4), ("656_bytes", Format::Fp8V32)] {
-        suite.test(name, move |target| check(target, &AppendCase::new(DType::Bf16, format))).needs(GATHERING);
+        suite.test(name, move |target| check(target, &AppendCase::new(DType::Bf16, format)));
     }
     suite.test("random", |target| for_random(target, target.sized(300, 30), cache, check));
-    suite.test("random_pools", |target| for_random(target, target.sized(100, 10), pool, check)).needs(GATHERING);
+    suite.test("random_pools", |target| for_random(target, target.sized(100, 10), pool, check));
 }
 
 fn cache(draw: &mut Draw) -> AppendCase {

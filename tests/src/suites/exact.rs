@@ -3,22 +3,19 @@
 use fmha::Operand::{self, ExtraIndices, ExtraK, Indices, K, Lse, Out, Q, V};
 use fmha::{DType, Format, Mask};
 
-use super::GATHERING;
 use crate::harness::{Case, Data, Image, Outcome, Suite, Target, ensure, noting, same_bits};
 
 pub fn register(suite: &mut Suite) {
     for (name, case) in kinds() {
-        let gathers = name.starts_with("gathered");
         let huge = [1.0, -1.0].map(|sign| {
             let scale = 96.0 / case.problem.head_dim as f32;
             case.clone().data(Data::Huge(sign)).with(|problem| problem.scale(scale))
         });
         let rising =
             [case.clone(), case.clone().dtype(DType::F16), case.clone().with(|problem| problem.unnormalised(true))];
-        let archs = if gathers { GATHERING } else { fmha::Arch::ALL };
-        suite.cases(&format!("scores_of_1e11_{name}"), huge).needs(archs);
-        suite.cases(&format!("rising_scores_{name}"), rising.map(|case| case.data(Data::Rising))).needs(archs);
-        suite.test(&format!("same_bits_twice_{name}"), move |target| same_bits_twice(target, &case)).needs(archs);
+        suite.cases(&format!("scores_of_1e11_{name}"), huge);
+        suite.cases(&format!("rising_scores_{name}"), rising.map(|case| case.data(Data::Rising)));
+        suite.test(&format!("same_bits_twice_{name}"), move |target| same_bits_twice(target, &case));
     }
     let huge = Case::dense(&[(3, 300)], 8, 128).data(Data::Huge(1.0)).with(|problem| problem.scale(0.75));
     let options = [
@@ -35,7 +32,7 @@ pub fn register(suite: &mut Suite) {
     }
     for heads in [8, 64] {
         let name = format!("batch_invariance_gathered_{heads}_heads");
-        suite.test(&name, move |target| gathered_invariance(target, heads)).needs(GATHERING);
+        suite.test(&name, move |target| gathered_invariance(target, heads));
     }
 }
 

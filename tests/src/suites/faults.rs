@@ -5,7 +5,6 @@
 use fmha::Operand::{Indices, K, Lse, Out, Q, V};
 use fmha::{DType, Format, Keys, Mask, Pool, Selection};
 
-use super::GATHERING;
 use super::founding::merge_segments;
 use crate::harness::{Case, Data, Image, Loaded, Outcome, Strides, Suite, Target};
 use crate::harness::{ensure, in_parallel, noting, repeat};
@@ -31,7 +30,7 @@ pub fn register(suite: &mut Suite) {
     }
     suite.test("garbage_in_unused_slots", garbage_in_unused_slots);
     for dim in [D, 512] {
-        suite.test(&format!("index_out_of_range_d{dim}"), move |target| bad_indices(target, dim)).needs(GATHERING);
+        suite.test(&format!("index_out_of_range_d{dim}"), move |target| bad_indices(target, dim));
     }
     suite.test("grid_limit", grid_limit).gpu_only();
     suite.test("page_geometry", page_geometry);

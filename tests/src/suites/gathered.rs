@@ -2,48 +2,46 @@
 
 use fmha::{DType, Format, Problem};
 
-use super::GATHERING;
-use crate::harness::{Case, Data, Strides, Suite};
+use crate::harness::{Case, Data, Lengths, Strides, Suite};
 
 pub fn register(suite: &mut Suite) {
-    let mut add = |name: &str, cases: Vec<Case>| {
-        suite.cases(name, cases).needs(GATHERING);
-    };
     // Seven tokens have every kind of list, from full to empty.
     let listed =
         |heads, dim, format, topk| Case::gathered(&[(7, 0)], heads, dim, Case::listed(format, 64, topk, false), None);
     for heads in [1, 8, 16, 20, 32, 64, 96, 128] {
         let plain = listed(heads, 512, Format::Plain, 150);
-        add(&format!("{heads}_heads_probe"), vec![listed(heads, 512, Format::Plain, 64).data(Data::Probe)]);
-        add(&format!("{heads}_heads_bf16"), vec![plain.clone()]);
-        add(&format!("{heads}_heads_f16"), vec![plain.dtype(DType::F16)]);
-        add(&format!("{heads}_heads_fp8"), vec![listed(heads, 512, Format::Fp8V4, 150)]);
-        add(
+        suite.cases(&format!("{heads}_heads_probe"), [listed(heads, 512, Format::Plain, 64).data(Data::Probe)]);
+        suite.cases(&format!("{heads}_heads_bf16"), [plain.clone()]);
+        suite.cases(&format!("{heads}_heads_f16"), [plain.dtype(DType::F16)]);
+        suite.cases(&format!("{heads}_heads_fp8"), [listed(heads, 512, Format::Fp8V4, 150)]);
+        suite.cases(
             &format!("{heads}_heads_d576"),
-            [Format::Plain, Format::Fp8V32].map(|format| listed(heads, 576, format, 150)).into(),
+            [Format::Plain, Format::Fp8V32].map(|format| listed(heads, 576, format, 150)),
         );
     }
     for heads in [8, 64] {
         let name = |feature| format!("{heads}_heads_{feature}");
         let case = listed(heads, 512, Format::Fp8V4, 200);
-        let option = |change: fn(Problem) -> Problem| vec![case.clone().with(change)];
-        add(&name("any_topk"), [0, 1, 63, 65].map(|topk| listed(heads, 512, Format::Fp8V4, topk)).into());
-        add(&name("narrow_rows"), [64, 128, 200].map(|dim| listed(heads, dim, Format::Plain, 70)).into());
-        add(&name("sink"), option(|problem| problem.sink(true)));
-        add(&name("softcap"), option(|problem| problem.softcap(2.0)));
-        add(&name("splits"), option(|problem| problem.splits(3).sink(true)));
-        add(&name("unnormalised"), option(|problem| problem.unnormalised(true)));
-        add(&name("row_max"), option(|problem| problem.row_max(true)));
-        add(
+        let option = |change: fn(Problem) -> Problem| [case.clone().with(change)];
+        suite.cases(&name("any_topk"), [0, 1, 63, 65].map(|topk| listed(heads, 512, Format::Fp8V4, topk)));
+        suite.cases(&name("narrow_rows"), [64, 128, 200].map(|dim| listed(heads, dim, Format::Plain, 70)));
+        suite.cases(&name("sink"), option(|problem| problem.sink(true)));
+        suite.cases(&name("softcap"), option(|problem| problem.softcap(2.0)));
+        suite.cases(&name("splits"), option(|problem| problem.splits(3).sink(true)));
+        suite.cases(&name("unnormalised"), option(|problem| problem.unnormalised(true)));
+        suite.cases(&name("row_max"), option(|problem| problem.row_max(true)));
+        suite.cases(
             &name("inverse_rope"),
-            [1, 2].map(|splits| case.clone().with(|it| it.inverse_rope(50).splits(splits))).into(),
+            [1, 2].map(|splits| case.clone().with(|it| it.inverse_rope(50).splits(splits))),
         );
-        add(
+        suite.cases(
             &name("strides"),
-            [Strides::Padded, Strides::HeadMajor(1)].map(|strides| case.clone().strides(strides)).into(),
+            [Strides::Padded, Strides::HeadMajor(1)].map(|strides| case.clone().strides(strides)),
         );
-        add(&name("inexact_scales"), vec![inexact_scales(heads)]);
-        layers(heads).into_iter().for_each(|(layer, cases)| add(&name(layer), cases));
+        suite.cases(&name("inexact_scales"), [inexact_scales(heads)]);
+        for (layer, cases) in layers(heads) {
+            suite.cases(&name(layer), cases);
+        }
     }
 }
 
@@ -56,7 +54,7 @@ fn inexact_scales(heads: usize) -> Case {
 /// Each kind of layer, decoding and in a mixed batch.
 fn layers(heads: usize) -> [(&'static str, Vec<Case>); 4] {
     let batches = [vec![(1, 1000), (1, 3), (1, 0), (1, 128)], vec![(11, 11), (0, 50), (9, 389), (1, 700)]];
-    let each = |make: &dyn Fn(&[(usize, usize)]) -> Case| {
+    let each = |make: &dyn Fn(&[Lengths]) -> Case| {
         batches.iter().map(|lengths| make(lengths).with(|problem| problem.sink(true))).collect()
     };
     let window = |lengths: &[_]| Case::window(lengths, Format::Fp8V4, 64, 128);

@@ -2,7 +2,6 @@
 
 use fmha::{Format, Keys, Mask};
 
-use super::GATHERING;
 use super::faults::D;
 use crate::harness::{Case, Data, Loaded, Outcome, Suite, Target, compare, ensure, noting};
 
@@ -32,7 +31,7 @@ pub fn register(suite: &mut Suite) {
     let longest = [(1, 4096)];
     let pools = (Case::window(&longest, Format::Fp8V4, 64, 128), Case::compressed(&longest, Format::Fp8V4, 2, 128));
     let layer = Case::gathered(&longest, 16, 512, pools.0, Some(pools.1));
-    suite.test("graph_gathered", move |target| replay(target, layer.clone(), &decodes())).needs(GATHERING).alone();
+    suite.test("graph_gathered", move |target| replay(target, layer.clone(), &decodes())).alone();
 }
 
 /// Captures with the first of `batches` in memory, then replays with each of the others.

@@ -4,7 +4,7 @@
 use fmha::DType;
 use rand::RngExt;
 
-use super::{GATHERING, random};
+use super::random;
 use crate::harness::{Case, Outcome, Suite, Target, for_random, rng};
 
 pub fn register(suite: &mut Suite) {
@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
     });
     let gathered =
         |target: &Target| for_random(target, target.sized(200, 8), |draw| random::gathered(draw, target), survive);
-    suite.test("gathered", gathered).needs(GATHERING);
+    suite.test("gathered", gathered);
 }
 
 fn survive(target: &Target, case: &Case) -> Outcome {

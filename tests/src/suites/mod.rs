@@ -20,12 +20,7 @@ mod random;
 mod stress;
 mod wide;
 
-use fmha::Arch;
-
 use crate::harness::{Suite, Test};
-
-/// The architectures that have kernels for gathered keys.
-const GATHERING: &[Arch] = Arch::ALL;
 
 type Register = fn(&mut Suite);
 

@@ -2,7 +2,6 @@
 
 use fmha::{DType, Format, Keys, Mask, Pool, Queries, SinkBias};
 
-use super::GATHERING;
 use crate::harness::{Case, Data, Draw, Lengths, Strides, Suite, Target, for_random};
 
 pub fn register(suite: &mut Suite) {
@@ -14,16 +13,14 @@ pub fn register(suite: &mut Suite) {
             |target, case| target.check(case).map(drop),
         )
     });
-    suite
-        .test("gathered", |target| {
-            for_random(
-                target,
-                target.sized(500, 16),
-                |draw| gathered(draw, target),
-                |target, case| target.check(case).map(drop),
-            )
-        })
-        .needs(GATHERING);
+    suite.test("gathered", |target| {
+        for_random(
+            target,
+            target.sized(500, 16),
+            |draw| gathered(draw, target),
+            |target, case| target.check(case).map(drop),
+        )
+    });
 }
 
 /// Dense, ragged or paged keys.

@@ -8,7 +8,6 @@ use std::time::Instant;
 use cudarc::driver::CudaContext;
 use fmha::{Format, Mask};
 
-use super::GATHERING;
 use crate::harness::{Case, Loaded, Outcome, SETTINGS, Suite, Target, compare, ensure, repeat};
 
 const THREADS: usize = 8;
@@ -22,24 +21,22 @@ pub fn register(suite: &mut Suite) {
     let pools =
         (Case::window(&lengths, Format::Fp8V4, 1 << 12, 128), Case::compressed(&lengths, Format::Fp8V4, 2, 128));
     let layer = Case::gathered(&lengths, 16, 512, pools.0, Some(pools.1));
-    suite.case("a_million_tokens_of_hca", layer).gpu_only().needs(GATHERING);
+    suite.case("a_million_tokens_of_hca", layer).gpu_only();
     suite.test("run_does_not_allocate", host_cost).gpu_only().alone();
     suite.test("first_call", first_call).gpu_only().alone();
 }
 
 /// Small calls of each kind, so that launches are many and overlap.
-fn calls(target: &Target) -> Vec<(&'static str, Case)> {
+fn calls() -> [(&'static str, Case); 6] {
     let listed = |heads| Case::gathered(&[(1, 0); 2], heads, 512, Case::listed(Format::Fp8V4, 64, 320, true), None);
-    let mut calls = vec![
+    [
         ("dense prefill", Case::single(130, 260, 64)),
         ("ragged causal prefill", Case::ragged(&[(140, 140), (3, 300)], 1, 64).mask(Mask::Causal)),
         ("paged decode", Case::paged(&[(1, 1500), (1, 20)], 4, 128, 16).kv_heads(1)),
         ("D 512 decode", Case::paged(&[(1, 300)], 8, 512, 64).kv_heads(1).with(|problem| problem.k_as_v(true))),
-    ];
-    if GATHERING.contains(&target.arch) {
-        calls.extend([("gathered decode, 8 heads", listed(8)), ("gathered decode, 64 heads", listed(64))]);
-    }
-    calls
+        ("gathered decode, 8 heads", listed(8)),
+        ("gathered decode, 64 heads", listed(64)),
+    ]
 }
 
 /// Eight threads share the plans, each with a stream of its own.
@@ -48,7 +45,7 @@ fn threads_and_streams(target: &Target) -> Outcome {
         let image = case.image()?;
         Ok((target.plan(&case)?, target.check_image(&case, &image)?, image, case))
     };
-    let calls = calls(target).into_iter().map(prepare).collect::<Outcome<Vec<_>>>()?;
+    let calls = calls().into_iter().map(prepare).collect::<Outcome<Vec<_>>>()?;
     let launch = |launches: usize| {
         let work = |thread: usize| {
             let (plan, right, image, case) = &calls[thread % calls.len()];
@@ -92,7 +89,7 @@ fn host_cost(target: &Target) -> Outcome {
     // Too few to fill the driver's queue, which would make a launch wait.
     const RUNS: usize = 200;
     let stream = target.device.stream()?;
-    for (name, case) in calls(target) {
+    for (name, case) in calls() {
         let (plan, mut times) = (target.plan(&case)?, Vec::with_capacity(RUNS));
         let (mut loaded, mut allocations) = (Loaded::new(&plan, &case.image()?)?, 0);
         let run = |_| {
@@ -113,7 +110,7 @@ fn host_cost(target: &Target) -> Outcome {
 
 /// Prints the time to plan, load the kernels, run and wait, once a context exists.
 fn first_call(target: &Target) -> Outcome {
-    for (name, case) in calls(target) {
+    for (name, case) in calls() {
         let (image, target) = (case.image()?, target.fresh()?);
         let (stream, start) = (target.device.stream()?, Instant::now());
         let (plan, planning) = (target.plan(&case)?, start.elapsed());
