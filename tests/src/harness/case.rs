@@ -21,6 +21,8 @@ pub struct Case {
     pub data: Data,
     pub strides: Strides,
     pub seed: u64,
+    /// Its sequences have the data of those that are so many places later in a batch with the same seed.
+    pub first_sequence: usize,
     /// Whether `lse` is asked for.
     pub lse: bool,
     /// Whether 16-bit keys and values that no query sees hold infinity, instead of NaN.
@@ -39,6 +41,7 @@ impl Case {
             data: Data::Normal,
             strides: Strides::Packed,
             seed: 0,
+            first_sequence: 0,
             lse: true,
             unseen_infinite: false,
             inexact_scales: false,
@@ -148,7 +151,7 @@ fn pages_for(lengths: &[Lengths], ratio: usize, page_size: usize) -> (usize, usi
 
 impl fmt::Debug for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { problem, lengths, data, strides, seed, lse, unseen_infinite, inexact_scales } = self;
+        let Self { problem, lengths, data, strides, seed, lse, unseen_infinite, inexact_scales, .. } = self;
         let (shown, more) = lengths.split_at(lengths.len().min(400));
         writeln!(f, "{problem:?}\n(queries, keys): {shown:?}{}", if more.is_empty() { "" } else { " and more" })?;
         write!(f, "data: {data:?}, strides: {strides:?}, seed: {seed}, lse: {lse}, ")?;

@@ -36,10 +36,10 @@ impl Filler<'_> {
     }
 
     fn queries(&mut self) {
-        let Case { problem, data, seed, .. } = *self.case;
+        let Case { problem, data, seed, first_sequence, .. } = *self.case;
         for ([sequence, token], at) in self.tokens() {
             for head in 0..problem.heads {
-                let row = data.row(seed, Q, [sequence, token, head], problem.head_dim);
+                let row = data.row(seed, Q, [first_sequence + sequence, token, head], problem.head_dim);
                 self.image.set(Q, &[&at[..], &[head]].concat(), &row);
             }
         }
@@ -159,15 +159,16 @@ impl Filler<'_> {
 
     /// Writes every head of one key, and of its value, at the index `at`.
     fn key(&mut self, rows: Operand, format: Format, [sequence, j]: [usize; 2], at: &[usize]) {
-        let Case { problem, data, seed, .. } = *self.case;
+        let Case { problem, data, seed, first_sequence, .. } = *self.case;
         for head in 0..problem.kv_heads {
-            let (k, at) = (data.row(seed, rows, [sequence, j, head], problem.head_dim), [at, &[head]].concat());
+            let (k, at) =
+                (data.row(seed, rows, [first_sequence + sequence, j, head], problem.head_dim), [at, &[head]].concat());
             match format {
                 Format::Fp8V4 | Format::Fp8V32 => self.record(rows, format, [at[0], at[1]], &k),
                 _ => self.image.set(rows, &at, &k),
             }
             if !problem.k_as_v {
-                let v = data.row(seed, V, [sequence, j, head], problem.v_dim);
+                let v = data.row(seed, V, [first_sequence + sequence, j, head], problem.v_dim);
                 if problem.transposed_v {
                     v.chunks(1).enumerate().for_each(|(c, value)| self.image.set(V, &[sequence, head, c, j], value));
                 } else {
@@ -185,7 +186,7 @@ impl Filler<'_> {
             _ => (128, 656 * row, 656 * row + 512, 656 * row + 528),
         };
         let (quantised, rotated) = values.split_at(values.len() - 64);
-        let (bytes, mut rng) = (self.image.bytes_mut(rows, &[page]), rng((self.case.seed, page, row)));
+        let (bytes, mut rng) = (self.image.bytes_mut(rows, &[page]), rng(values[1].to_bits()));
         encode(DType::Bf16, rotated, &mut bytes[rope..]);
         for (n, values) in quantised.chunks(group).enumerate() {
             let largest = values.iter().fold(1e-4, |largest, value| value.abs().max(largest));

@@ -1,9 +1,10 @@
 //! Scores at the edge of f32, and results that must agree to the bit.
 
 use fmha::Operand::{self, ExtraIndices, ExtraK, Indices, K, Lse, Out, Q, V};
-use fmha::{DType, Format, Mask};
+use fmha::{DType, Format, Keys, Mask, Queries, Selection};
 
-use crate::harness::{Case, Data, Image, Outcome, Suite, Target, ensure, noting, same_bits};
+use super::random;
+use crate::harness::{Case, Data, Draw, Image, Outcome, Strides, Suite, Target, ensure, for_random, noting, same_bits};
 
 pub fn register(suite: &mut Suite) {
     for (name, case) in kinds() {
@@ -29,6 +30,12 @@ pub fn register(suite: &mut Suite) {
     for (dim, queries) in [(512, 1), (128, 1), (128, 3), (64, 70)] {
         let name = format!("batch_invariance_d{dim}_{queries}_queries");
         suite.test(&name, move |target| batch_invariance(target, dim, queries));
+    }
+    for (name, draw) in [("attention", random::attention as fn(&mut Draw, &Target) -> Case), ("gathered", list_free)] {
+        suite.test(&format!("batch_invariance_random_{name}"), move |target| {
+            let count = target.sized(300, if name == "gathered" { 4 } else { 16 });
+            for_random(target, count, |stream| draw(stream, target), any_batch_invariance)
+        });
     }
     for heads in [8, 64] {
         let name = format!("batch_invariance_gathered_{heads}_heads");
@@ -91,6 +98,41 @@ fn gathered_invariance(target: &Target, heads: usize) -> Outcome {
         [Q, Indices, ExtraIndices].into_iter().for_each(|operand| transplant(&mut image, place, &own, operand));
     }
     same_rows(&target.check_image(&alone, &own)?, &target.check_image(&batch, &image)?, &places)
+}
+
+/// Lists depend on the batch that they are made for, and so do positions.
+fn list_free(draw: &mut Draw, target: &Target) -> Case {
+    loop {
+        let case = random::gathered(draw, target).with(|problem| problem.inverse_rope(None));
+        if matches!(case.problem.keys, Keys::Gathered { pool, .. } if matches!(pool.selection, Selection::Window { .. }))
+        {
+            return case;
+        }
+    }
+}
+
+/// The last sequence with queries, in its batch and in a call of its own that has no capacity to spare.
+fn any_batch_invariance(target: &Target, case: &Case) -> Outcome {
+    let batch =
+        Case { lse: true, ..case.clone() }.strides(Strides::Packed).with(|problem| problem.batch_invariant(true));
+    let Some(place) = batch.lengths.iter().rposition(|lengths| lengths.0 > 0) else { return Ok(()) };
+    let (lengths, mut problem) = (vec![batch.lengths[place]], batch.problem);
+    problem.queries = Queries::Dense { batch: 1, len: lengths[0].0 };
+    problem.keys = match problem.keys {
+        Keys::Dense { .. } => Keys::Dense { len: lengths[0].1 },
+        Keys::Ragged { .. } => Case::ragged(&lengths, 1, 64).problem.keys,
+        Keys::Paged { page_size, .. } => Case::paged(&lengths, 1, 64, page_size).problem.keys,
+        gathered => gathered,
+    };
+    let alone = Case { problem, lengths, first_sequence: place, ..batch.clone() };
+    let (own, all) = (target.check(&alone)?, target.check(&batch)?);
+    let before: usize = batch.lengths[..place].iter().map(|lengths| lengths.0).sum();
+    for operand in [Out, Lse] {
+        let (own, all) = (own.bits(operand), all.bits(operand));
+        let found = &all[before * own.len() / alone.lengths[0].0..][..own.len()];
+        ensure!(found == own, "`{operand}` of sequence {place} has other bits than alone\n{batch:?}");
+    }
+    Ok(())
 }
 
 /// Copies the one sequence of `own` to `place` in a batch.

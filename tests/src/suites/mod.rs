@@ -14,6 +14,7 @@ mod graphs;
 mod harness;
 mod hostile;
 mod kernels;
+mod limits;
 mod merge;
 mod mutations;
 mod random;
@@ -33,6 +34,7 @@ const SUITES: &[(&str, Register)] = &[
     ("faults", foreign::register),
     ("exact", exact::register),
     ("converted", converted::register),
+    ("limits", limits::register),
     ("gathered", gathered::register),
     ("merge", merge::register),
     ("append", append::register),
