@@ -1,5 +1,6 @@
 //! The project's tasks: `cargo xtask --help`.
 
+mod blackwell;
 mod kernels;
 mod kit;
 mod lint;

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use crate::shell::Run;
 use crate::steps::{Steps, chosen};
 use crate::workspace::{self, EXAMPLES, GPU_EXAMPLES, Programs};
-use crate::{kernels, lint, package, python, tools};
+use crate::{blackwell, kernels, lint, package, python, tools};
 
 #[derive(Args)]
 pub struct Options {
@@ -28,6 +28,8 @@ enum Step {
     Examples,
     /// The bundles are what the kernels' source builds.
     Bundles,
+    /// The Blackwell kernels' machine code uses tcgen05, and an outside verifier finds no race in their pipeline.
+    Blackwell,
     /// The simulator runs Triton's PTX rightly.
     Calibration,
     /// All of `cargo xtask lint`.
@@ -49,6 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
             Step::Rust => steps.run(name, || rust(gpu, &options.arguments)),
             Step::Examples => steps.run(name, || examples(gpu)),
             Step::Bundles => steps.run(name, || kernels::build(&[], true)),
+            Step::Blackwell => steps.run(name, blackwell::check),
             Step::Calibration => steps.run(name, || calibration(gpu)),
             Step::Lint => lint::run(&mut steps, &[]),
             Step::Package => steps.run(name, package::trial),

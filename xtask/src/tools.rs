@@ -26,13 +26,28 @@ pub fn ptxas() -> Result<PathBuf> {
         return Ok(found);
     }
     eprintln!("installing ptxas {PTXAS_VERSION}");
-    Command::new("python3")
-        .args(["-m", "pip", "install", "--no-deps", "--upgrade", "--target"])
-        .arg(package)
-        .arg(format!("nvidia-cuda-nvcc-cu12=={PTXAS_VERSION}"))
-        .read()
+    pip_install(&package, &format!("nvidia-cuda-nvcc-cu12=={PTXAS_VERSION}"))
         .with_context(|| format!("ptxas {PTXAS_VERSION} is not on the PATH, and pip could not install it"))?;
     Ok(installed)
+}
+
+/// NVIDIA's disassembler.
+pub fn nvdisasm() -> Result<PathBuf> {
+    let package = folder().join("nvdisasm");
+    let installed = package.join("bin/nvdisasm");
+    if !installed.exists() {
+        conda_install(&package, "cuda-nvdisasm=12.9").context("micromamba could not install nvdisasm")?;
+    }
+    Ok(installed)
+}
+
+/// The folder of SentryWard's Python package, a static verifier of PTX.
+pub fn sentryward() -> Result<PathBuf> {
+    let package = folder().join("sentryward");
+    if !package.join("sentryward").exists() {
+        pip_install(&package, "sentryward==0.1.1").context("pip could not install SentryWard")?;
+    }
+    Ok(package)
 }
 
 /// The source of Rust's standard library, from which `core` is compiled for the GPU.
@@ -92,6 +107,12 @@ fn driver_stub() -> Result<PathBuf> {
     conda_install(&package, "cuda-driver-dev_linux-64=12.9")
         .context("there is no libcuda.so.1 to link cust against, and micromamba could not install NVIDIA's stub")?;
     Ok(package.join("targets/x86_64-linux/lib/stubs/libcuda.so"))
+}
+
+/// Installs one Python package, without its dependencies, into `folder`.
+fn pip_install(folder: &Path, package: &str) -> Result<String> {
+    let options = ["-m", "pip", "install", "--no-deps", "--upgrade", "--target"];
+    Command::new("python3").args(options).arg(folder).arg(package).read()
 }
 
 /// Installs one package of conda-forge, without its dependencies, into `prefix`.

@@ -1,0 +1,47 @@
+//! Checks of the shipped Blackwell kernels by tools that are not ours, as there is no such GPU to run them on.
+
+mod verifier;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use fmha_params::variant::Arch;
+use fmha_params::{bundle, table};
+use rayon::prelude::*;
+
+use crate::shell::{Run, root};
+use crate::tools;
+
+/// A product, a load from tensor memory and a TMA load, by their names in the machine code.
+const INSTRUCTIONS: [&str; 3] = ["UTCHMMA", "LDTM", "UTMALDG"];
+
+/// Disassembles every `tcgen05` kernel, and has the verifier read those that it can.
+pub fn check() -> Result<()> {
+    let bundle = fs::read(root().join("host/bundles/sm100.bundle"))?;
+    let variants: Vec<_> =
+        table::variants(Arch::Sm100).filter(|variant| variant.family.blackwell().is_some()).collect();
+    let (nvdisasm, sentryward, folder) = (tools::nvdisasm()?, tools::sentryward()?, tempfile::tempdir()?);
+    variants.par_iter().with_max_len(1).try_for_each(|&variant| {
+        let check = || {
+            let record = bundle::records(&bundle).find(|record| record.name == variant.to_string().as_bytes());
+            let record = record.context("it is not in the bundle")?;
+            let cubin = folder.path().join(format!("{variant}.cubin"));
+            fs::write(&cubin, zstd::decode_all(record.cubin)?)?;
+            check_machine_code(&nvdisasm, &cubin)?;
+            verifier::check(&sentryward, variant, &String::from_utf8(zstd::decode_all(record.ptx)?)?)
+        };
+        check().with_context(|| format!("{variant} fails"))
+    })?;
+    println!("all {} tcgen05 kernels have {}", variants.len(), INSTRUCTIONS.join(", "));
+    Ok(())
+}
+
+fn check_machine_code(nvdisasm: &Path, cubin: &Path) -> Result<()> {
+    let code = Command::new(nvdisasm).args(["--print-code", "--no-dataflow"]).arg(cubin).read()?;
+    for instruction in INSTRUCTIONS {
+        ensure!(code.contains(instruction), "its machine code has no {instruction}");
+    }
+    Ok(())
+}
