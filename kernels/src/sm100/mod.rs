@@ -90,6 +90,10 @@ fn run(task: Task) {
     }
     meet();
     grid::let_next_kernel_start();
+    if CTAS > 1 && warp != 0 {
+        // Elsewhere warp 0 waits for everyone, but a pair's barriers pass on only what happened in shared memory.
+        grid::wait_for_earlier_kernels();
+    }
     let memory = || Cell(warp::uniform(shared::load(links.allocation)));
 
     if warp < 4 {

@@ -3,6 +3,7 @@
 mod addresses;
 mod append;
 mod basic;
+mod blackwell;
 mod calibration;
 mod converted;
 mod exact;
@@ -41,6 +42,7 @@ const SUITES: &[(&str, Register)] = &[
     ("kernels", kernels::register),
     ("random", random::register),
     ("wide", wide::register),
+    ("blackwell", blackwell::register),
     ("hostile", hostile::register),
     ("stress", stress::register),
     ("harness", harness::register),

@@ -1,7 +1,7 @@
 //! SentryWard, a static checker of barriers, races and the lifetime of tensor memory, on one launch of a kernel.
 //!
 //! It has no model of `tcgen05.mma.ws`, and follows every thread's arithmetic, which with a softmax takes too long. That
-//! leaves the two-products kernels with P in tensor memory. They have every role, barrier and signal of the others.
+//! leaves the two-products kernels with P in tensor memory. They have the roles and signals of every kernel that loads by TMA.
 
 use std::collections::BTreeSet;
 use std::fs;
