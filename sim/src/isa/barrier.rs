@@ -7,9 +7,6 @@ use crate::fault::{Result, ensure};
 use crate::machine::{Clock, Cluster, Wait};
 use crate::ptx::Decoder;
 
-/// Turns the numbers of true predicates and of threads into the result of `bar.red`.
-type Reduction = fn(u32, u32) -> u32;
-
 #[derive(Default)]
 pub(crate) struct NamedBarrier {
     /// The warps that have arrived, one bit each.
@@ -17,9 +14,8 @@ pub(crate) struct NamedBarrier {
     /// `None` stands for the whole CTA.
     threads: Option<u32>,
     clock: Clock,
-    reduction: Option<Reduction>,
-    ayes: u32,
-    voters: u32,
+    /// Whether any thread brought a true predicate to `bar.red.or`.
+    any: bool,
 }
 
 impl fmt::Display for NamedBarrier {
@@ -50,14 +46,9 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
 fn named_barrier(d: &mut Decoder) -> Result<Action> {
     let mode = d.one_of(&["sync", "arrive", "red"])?;
     let (waits, reduces) = (mode != "arrive", mode == "red");
-    let reduction = reduces.then(|| d.ty().and(d.one_of(&["popc", "and", "or"]))).transpose()?;
-    let reduction = reduction.map(|name| -> Reduction {
-        match name {
-            "popc" => |ayes, _| ayes,
-            "and" => |ayes, voters| (ayes == voters).into(),
-            _ => |ayes, _| (ayes != 0).into(),
-        }
-    });
+    if reduces {
+        d.require(&["or", "pred"])?;
+    }
     let (destination, id) = (reduces.then(|| d.destination()).transpose()?, d.source()?);
     let threads = (d.operands_left() > usize::from(reduces)).then(|| d.source()).transpose()?;
     let predicate = reduces.then(|| d.predicate()).transpose()?;
@@ -72,9 +63,8 @@ fn named_barrier(d: &mut Decoder) -> Result<Action> {
         let agrees = barrier.arrived == 0 || barrier.threads == threads;
         ensure!(agrees, Barrier, "barrier {id} already has {barrier}, but this arrival counts {threads:?}");
         barrier.arrived |= 1 << warp.index;
-        (barrier.threads, barrier.reduction) = (threads, reduction);
-        barrier.ayes += predicate.map_or(0, |predicate| warp.regs.mask(predicate) & cluster.mask).count_ones();
-        barrier.voters += cluster.mask.count_ones();
+        barrier.threads = threads;
+        barrier.any |= predicate.is_some_and(|predicate| warp.regs.mask(predicate) & cluster.mask != 0);
         warp.release(&mut barrier.clock);
         if waits {
             cluster.block(Wait::Barrier(id, destination));
@@ -128,8 +118,8 @@ impl Cluster<'_> {
             {
                 warp.wait = None;
                 warp.clock.join(&barrier.clock);
-                if let Some((destination, reduce)) = destination.zip(barrier.reduction) {
-                    warp.regs.set_row(destination, &[reduce(barrier.ayes, barrier.voters); 32], warp.alive);
+                if let Some(destination) = destination {
+                    warp.regs.set_row(destination, &[barrier.any.into(); 32], warp.alive);
                 }
             }
         }

@@ -70,9 +70,6 @@ pub(super) fn cvt(d: &mut Decoder) -> Result<Action> {
 
 fn between_floats(d: &mut Decoder, to: Type, from: Type) -> Result<Action> {
     d.ignore(&["rn"]);
-    if to.format == Format::E4m3 {
-        d.require(&["satfinite"])?;
-    }
     let (round, flush) = (whole(d), d.has("ftz"));
     let [to, from] = [to, from].map(|ty| Codec { ty, flush: flush && ty.format == Format::F32 });
     let (destination, first) = (d.destination()?, d.source()?);

@@ -6,20 +6,19 @@ use crate::fault::{Result, ensure};
 use crate::machine::{Proxy, Signal, Space, Stream, Use, lanes};
 use crate::ptx::Decoder;
 
-/// Decodes `commit_group`, `wait_group` or `wait_all`, if that is what the instruction is.
+/// Decodes `commit_group` or `wait_group`, if that is what the instruction is.
 pub(super) fn group(d: &mut Decoder, stream: Stream) -> Option<Result<Action>> {
-    let name = d.any(&["commit_group", "wait_group", "wait_all"])?;
-    let commits = name != "wait_group";
-    let pending = if commits { Ok((name == "wait_all").then_some(0)) } else { d.immediate().map(Some) };
+    if d.any(&["commit_group", "wait_group"])? == "commit_group" {
+        return Some(effect(move |cluster| {
+            cluster.warp().commit_group(stream);
+            Ok(())
+        }));
+    }
     // A bulk store that is awaited with `.read` has left shared memory, but may not have reached global memory.
     let lands = stream == Stream::Bulk && !d.has("read");
-    Some(pending.and_then(|pending| {
+    Some(d.immediate().and_then(|pending| {
         effect(move |cluster| {
             let warp = cluster.warp();
-            if commits {
-                warp.commit_group(stream);
-            }
-            let Some(pending) = pending else { return Ok(()) };
             warp.wait_groups(stream, pending as usize);
             let (id, done) = (warp.id, warp.clock.get(stream.of(warp.id)).done);
             if lands { cluster.finish_bulk_stores(|store| store.warp == id && store.time <= done) } else { Ok(()) }
@@ -64,13 +63,12 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
 }
 
 fn arrive(d: &mut Decoder) -> Result<Action> {
-    d.require(&["arrive", "b64"])?;
-    let (counted, space, address) = (d.has("noinc"), space(d), d.address()?);
+    d.require(&["arrive", "noinc", "b64"])?;
+    let (space, address) = (space(d), d.address()?);
     effect(move |cluster| {
         for lane in lanes(cluster.mask) {
             let (barrier, copies) =
                 (cluster.mbarrier_operand(space, address, lane)?, cluster.warp().completion(Stream::Copy));
-            cluster.mbarriers[barrier].pending += u32::from(!counted);
             cluster.send(barrier, Signal::Arrival(copies));
         }
         Ok(())

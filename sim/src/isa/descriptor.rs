@@ -45,6 +45,7 @@ impl Operand {
 
     fn new(descriptor: u64, swizzle: Swizzle, transposed: bool, format: Format) -> Result<Self> {
         let [start, leading, stride] = [0, 16, 32].map(|at| (descriptor >> at & 0x3FFF) as u32 * 16);
+        ensure!(swizzle != Swizzle::None, Unsupported, "{descriptor:#018x} has no swizzle, which is not modelled");
         // With a base offset of 0, the start must be in the first row of the swizzle's repeating pattern.
         ensure!(swizzle.apply(start) == start, Descriptor, "{descriptor:#018x} starts inside a swizzle pattern");
         Ok(Self { start, leading, stride, swizzle, transposed, format })
@@ -54,11 +55,9 @@ impl Operand {
     fn address(&self, mn: u32, k: u32) -> u32 {
         let Self { leading, stride, swizzle, .. } = *self;
         let span = swizzle.span();
-        let offset = match (self.transposed, swizzle) {
-            (false, Swizzle::None) => mn / 8 * stride + mn % 8 * span + k / 8 * leading,
-            (false, _) => mn / 8 * stride + mn % 8 * span + 2 * k,
-            (true, Swizzle::None) => mn / 8 * stride + k % 8 * span + k / 8 * leading,
-            (true, _) => 2 * mn / span * leading + 2 * mn % span + k % 8 * span + k / 8 * stride,
+        let offset = match self.transposed {
+            false => mn / 8 * stride + mn % 8 * span + 2 * k,
+            true => 2 * mn / span * leading + 2 * mn % span + k % 8 * span + k / 8 * stride,
         };
         swizzle.apply(self.start + offset)
     }

@@ -84,12 +84,12 @@ fn lanewise<const N: usize>(
     })
 }
 
-/// The larger number. NaN loses unless it `spreads`, and +0 beats -0.
+/// The larger number. NaN loses, and +0 beats -0.
 #[inline(always)]
-fn larger(a: f32, b: f32, spreads: bool) -> f32 {
+fn larger(a: f32, b: f32) -> f32 {
     if a == b {
         f32::from_bits(a.to_bits() & b.to_bits())
-    } else if a > b || (if spreads { a } else { b }).is_nan() {
+    } else if a > b || b.is_nan() {
         a
     } else {
         b
@@ -124,13 +124,11 @@ pub(super) fn decode(d: &mut Decoder, ty: Type) -> Result<Action> {
         "abs" => lanewise(d, codec, |[a]| a.abs()),
         "copysign" => lanewise(d, codec, |[sign, size]| size.copysign(sign)),
         "rcp" => lanewise(d, codec, |[a]| a.recip()),
-        "sqrt" => lanewise(d, codec, |[a]| a.sqrt()),
         "ex2" => lanewise(d, codec, |[a]| a.exp2()),
         "lg2" => lanewise(d, codec, |[a]| a.log2()),
-        "tanh" => lanewise(d, codec, |[a]| a.tanh()),
         "min" | "max" => {
-            let (sign, spreads) = (if d.name == "max" { 1.0 } else { -1.0 }, d.has("NaN"));
-            let best = move |a: f32, b: f32| sign * larger(sign * a, sign * b, spreads);
+            let sign = if name == "max" { 1.0 } else { -1.0 };
+            let best = move |a: f32, b: f32| sign * larger(sign * a, sign * b);
             if d.operands_left() == 4 {
                 lanewise(d, codec, move |[a, b, c]| best(best(a, b), c))
             } else {

@@ -117,11 +117,6 @@ fn bitwise(d: &mut Decoder, ty: Type) -> Result<Action> {
                 result | i64::from(if selector & 8 == 0 { byte } else { byte >> 7 } as u8) << (8 * at)
             })
         }),
-        "lop3" => lanewise(d, [word; 4], |[a, b, c, table]| {
-            let literal = |value: i64, row: i64, bit: i64| if row & bit != 0 { value } else { !value };
-            let term = |row: i64| literal(a, row, 4) & literal(b, row, 2) & literal(c, row, 1);
-            (0..8).fold(0, |result, row| result | term(row) & -(table >> row & 1))
-        }),
         _ => Err(unknown()),
     }
 }

@@ -10,7 +10,7 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
     let relaxed = ordering(d) == Some("relaxed");
     d.require(&["b64"])?;
     let space = space(d);
-    match d.one_of(&["init", "inval", "arrive", "expect_tx", "try_wait", "test_wait"])? {
+    match d.one_of(&["init", "inval", "arrive", "try_wait", "test_wait"])? {
         "init" => {
             let (address, count) = (d.address()?, d.source()?);
             effect(move |cluster| {
@@ -24,15 +24,6 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
             effect(move |cluster| {
                 lanes(cluster.mask)
                     .try_for_each(|lane| cluster.invalidate_mbarrier(cluster.shared(space, address, lane, 8)?))
-            })
-        }
-        "expect_tx" => {
-            let (address, bytes) = (d.address()?, d.source()?);
-            effect(move |cluster| {
-                lanes(cluster.mask).try_for_each(|lane| {
-                    let barrier = cluster.mbarrier_operand(space, address, lane)?;
-                    cluster.update_mbarrier(barrier, 0, cluster.word(bytes, lane).into())
-                })
             })
         }
         "arrive" => arrive(d, space, relaxed),

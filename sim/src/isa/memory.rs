@@ -40,25 +40,25 @@ pub(super) fn cache_hints(d: &mut Decoder) -> Result {
 }
 
 /// A scalar or vector of registers, as it lies in memory.
-pub(super) struct Data {
+struct Data {
     ty: Type,
     regs: Vec<Reg>,
 }
 
 impl Data {
-    pub fn new(d: &mut Decoder, regs: Vec<Reg>) -> Result<Self> {
+    fn new(d: &mut Decoder, regs: Vec<Reg>) -> Result<Self> {
         let data = Self { ty: d.ty()?, regs };
         let fits = d.numbered("v").unwrap_or(1) == data.regs.len() && data.len().is_power_of_two() && data.len() <= 32;
         ensure!(fits, Unsupported, "the operand does not have the vector's length");
         Ok(data)
     }
 
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.ty.bytes() * self.regs.len()
     }
 
     /// One lane's bytes, at the start of a buffer.
-    pub fn bytes(&self, cluster: &mut Cluster, lane: usize) -> [u8; 40] {
+    fn bytes(&self, cluster: &mut Cluster, lane: usize) -> [u8; 40] {
         let mut bytes = [0; 40];
         for (at, reg) in self.regs.iter().enumerate() {
             bytes[at * self.ty.bytes()..][..8].copy_from_slice(&cluster.regs().get(*reg, lane).to_le_bytes());
@@ -125,39 +125,17 @@ pub(super) fn store(d: &mut Decoder) -> Result<Action> {
     })
 }
 
-/// Takes an operator of `atom`, `red` or `redux`, which combines an old value with a new one.
-pub(super) fn operator(d: &mut Decoder, ty: Type) -> Result<fn(i128, i128) -> i128> {
-    ensure!(!ty.float(), Unsupported, "only integers can be combined");
-    Ok(match d.one_of(&["add", "min", "max", "and", "or", "xor", "exch", "inc"])? {
-        "add" => |old, new| old + new,
-        "min" => i128::min,
-        "max" => i128::max,
-        "and" => |old, new| old & new,
-        "or" => |old, new| old | new,
-        "xor" => |old, new| old ^ new,
-        "exch" => |_, new| new,
-        _ => |old, limit| if old >= limit { 0 } else { old + 1 },
-    })
-}
-
 pub(super) fn atomic(d: &mut Decoder) -> Result<Action> {
     ordering(d);
-    let (space, ty) = (space(d), d.ty()?);
-    let destination = (d.name == "atom").then(|| d.destination()).transpose()?;
-    let address = d.address()?;
-    let expected = d.has("cas").then(|| d.source()).transpose()?;
-    let (operand, combine) = (d.source()?, if expected.is_some() { |_, new| new } else { operator(d, ty)? });
+    d.require(&["add", "u32"])?;
+    let (space, destination, address, addend) = (space(d), d.destination()?, d.address()?, d.source()?);
     effect(move |cluster| {
         for lane in lanes(cluster.mask) {
-            let (place, mut bytes) = (cluster.place(space, address, lane, ty.bytes() as u32)?, [0; 8]);
-            cluster.load(place, &mut bytes[..ty.bytes()], Use::Atomic)?;
-            let old = ty.exact(ty.extend(i64::from_le_bytes(bytes)));
-            let mut value = |reg| ty.exact(ty.extend(cluster.regs().get(reg, lane) as i64));
-            let new = if expected.is_none_or(|reg| value(reg) == old) { combine(old, value(operand)) } else { old };
-            cluster.store(place, &new.to_le_bytes()[..ty.bytes()], Use::Atomic)?;
-            if let Some(destination) = destination {
-                cluster.regs().set(destination, lane, old as u64);
-            }
+            let (place, mut bytes) = (cluster.place(space, address, lane, 4)?, [0; 4]);
+            cluster.load(place, &mut bytes, Use::Atomic)?;
+            let old = u32::from_le_bytes(bytes);
+            cluster.store(place, &old.wrapping_add(cluster.word(addend, lane)).to_le_bytes(), Use::Atomic)?;
+            cluster.regs().set(destination, lane, old.into());
         }
         cluster.acquire_flags();
         cluster.release_flags();
@@ -201,7 +179,7 @@ fn memory_fence(d: &mut Decoder) -> Result<Action> {
     let ordering = ordering(d);
     let (acquires, releases) = (ordering != Some("release"), ordering != Some("acquire"));
     // Only shared memory is checked, so a fence that is restricted to it counts in full.
-    d.ignore(&["gl", "mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
+    d.ignore(&["mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
     effect(move |cluster| {
         let warp = cluster.warp();
         if acquires {
@@ -217,7 +195,7 @@ fn memory_fence(d: &mut Decoder) -> Result<Action> {
 
 pub(super) fn prefetch(d: &mut Decoder) -> Result<Action> {
     let (space, address) = (space(d), d.address()?);
-    match d.one_of(&["tensormap", "L2", "L2::evict_last"]).map_err(|_| unknown())? {
+    match d.one_of(&["tensormap", "L1", "L2"]).map_err(|_| unknown())? {
         "tensormap" => effect(move |cluster| {
             lanes(cluster.mask).try_for_each(|lane| cluster.tensor(space, address, lane).map(drop))
         }),

@@ -1,7 +1,6 @@
 //! The instructions. Each is decoded once, into a closure that executes it for a whole warp.
 
 mod barrier;
-mod bulk;
 mod convert;
 mod copy;
 mod descriptor;
@@ -14,13 +13,14 @@ mod product;
 mod tcgen05;
 mod tensor_memory;
 mod tensor_mma;
+mod tma;
 mod types;
 mod warp;
 mod warpgroup;
 
 pub(crate) use barrier::{ClusterBarrier, NamedBarrier};
-pub(crate) use bulk::BulkStore;
 pub(crate) use tensor_memory::TensorMemory;
+pub(crate) use tma::BulkStore;
 pub(crate) use types::Type;
 
 use crate::fault::{Fault, Result, fault};
@@ -81,12 +81,11 @@ pub(crate) fn decode(d: &mut Decoder) -> Result<Action> {
         "mov" => convert::mov(d),
         "cvt" => convert::cvt(d),
         "ld" => memory::load(d),
-        "st" if d.has("async") => bulk::store_async(d),
         "st" => memory::store(d),
-        "atom" | "red" => memory::atomic(d),
+        "atom" => memory::atomic(d),
         "cvta" => memory::cvta(d),
         "mapa" => memory::mapa(d),
-        "fence" | "membar" => memory::fence(d),
+        "fence" => memory::fence(d),
         "prefetch" => memory::prefetch(d),
         "shfl" => warp::shuffle(d),
         "vote" => warp::vote(d),
@@ -94,7 +93,7 @@ pub(crate) fn decode(d: &mut Decoder) -> Result<Action> {
         "elect" => warp::elect(d),
         "bar" | "barrier" => barrier::decode(d),
         "mbarrier" => mbarrier::decode(d),
-        "cp" if d.has("bulk") => bulk::decode(d),
+        "cp" if d.has("bulk") => tma::decode(d),
         "cp" => copy::decode(d),
         "ldmatrix" | "stmatrix" => matrix::transfer(d),
         "mma" => matrix::mma(d),

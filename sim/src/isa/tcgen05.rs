@@ -162,7 +162,7 @@ fn commit(d: &mut Decoder) -> Result<Action> {
         for lane in lanes(cluster.mask) {
             // Hardware reads only the low word, and other compilers pass a shared address as a generic one.
             let at = cluster.shared(Space::Cluster, address, lane, 8)?;
-            for cta in multicast.map_or(Ok(vec![at.cta]), |mask| cluster.multicast(mask, lane).map(Vec::from_iter))? {
+            for cta in cluster.receivers(multicast, lane, at.cta)? {
                 cluster.send(cluster.mbarrier(Shared { cta, ..at })?, Signal::Arrival(clock.clone()));
             }
         }

@@ -21,8 +21,6 @@ struct Mma {
     a: Source,
     b: Reg,
     descriptor: Reg,
-    /// The words of `disable-output-lane`.
-    disabled: Vec<Reg>,
     adds: Predicate,
 }
 
@@ -82,11 +80,6 @@ impl Mma {
     }
 
     fn run(&self, cluster: &mut Cluster, lane: usize) -> Result {
-        ensure!(
-            self.disabled.iter().all(|reg| cluster.word(*reg, lane) == 0),
-            Unsupported,
-            "output lanes are disabled"
-        );
         let shape = self.shape(cluster.word(self.descriptor, lane))?;
         let (warp, ctas) = (cluster.current, cluster.cta_group(self.ctas)?);
         let address = cluster.regs().address(self.accumulator, lane);
@@ -145,7 +138,6 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
         a: if d.next_starts_with('[') { Source::Tensor(d.address()?) } else { Source::Shared(d.source()?) },
         b: d.source()?,
         descriptor: d.source()?,
-        disabled: if d.next_starts_with('{') { d.sources()? } else { vec![] },
         adds: d.predicate()?,
     };
     effect(move |cluster| lanes(cluster.mask).try_for_each(|lane| mma.run(cluster, lane)))

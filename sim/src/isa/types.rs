@@ -9,7 +9,6 @@ pub(crate) enum Format {
     F32,
     F16,
     Bf16,
-    E4m3,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +33,6 @@ impl Type {
             "f16x2" => (Format::F16, 32),
             "bf16" => (Format::Bf16, 16),
             "bf16x2" => (Format::Bf16, 32),
-            "e4m3x2" => (Format::E4m3, 16),
             _ => return None,
         };
         Some(Type { format, bits })
@@ -71,12 +69,9 @@ impl Type {
     }
 }
 
-const E4M3_LARGEST: f32 = 448.0;
-
 impl Format {
     pub fn width(self) -> u32 {
         match self {
-            Format::E4m3 => 8,
             Format::F16 | Format::Bf16 => 16,
             _ => 32,
         }
@@ -88,26 +83,17 @@ impl Format {
         match self {
             Format::Bf16 => f32::from_bits(bits << 16),
             Format::F16 => f16::from_bits(bits as u16).to_f32_const(),
-            Format::E4m3 if bits & 0x7F == 0x7F => f32::NAN,
-            // An f16 with these fields has an exponent bias that is larger by 8.
-            Format::E4m3 => 256.0 * f16::from_bits(((bits & 0x80) << 8 | (bits & 0x7F) << 7) as u16).to_f32_const(),
             _ => f32::from_bits(bits),
         }
     }
 
-    /// Rounds to nearest even. NaN becomes the hardware's one NaN, and e4m3 saturates.
+    /// Rounds to nearest even. NaN becomes the hardware's one NaN.
     #[inline(always)]
     pub fn encode(self, value: f32) -> u32 {
         match self {
             _ if value.is_nan() => u32::MAX >> (33 - self.width()),
             Format::Bf16 => bf16::from_f32_const(value).to_bits().into(),
             Format::F16 => f16::from_f32_const(value).to_bits().into(),
-            Format::E4m3 => {
-                let size = value.abs().min(E4M3_LARGEST);
-                let exponent = (size.to_bits() >> 23).max(127 - 6);
-                let steps = (size / f32::from_bits((exponent - 3) << 23)).round_ties_even() as u32;
-                value.to_bits() >> 31 << 7 | (((exponent - (127 - 6)) << 3) + steps)
-            }
             _ => value.to_bits(),
         }
     }

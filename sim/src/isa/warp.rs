@@ -1,6 +1,5 @@
 //! Instructions by which the lanes of a warp exchange values.
 
-use super::memory::operator;
 use super::{Action, Together, compute, effect};
 use crate::fault::{Result, ensure};
 use crate::global::POISON;
@@ -17,24 +16,20 @@ fn members(d: &mut Decoder) -> Result<Reg> {
 
 pub(super) fn shuffle(d: &mut Decoder) -> Result<Action> {
     d.require(&["b32"])?;
-    // Given a lane, its operand and the first and last lanes of its segment: the source lane, if it is in range.
-    let source: fn(i32, i32, i32, i32, i32) -> Option<i32> = match d.one_of(&["up", "down", "bfly", "idx"])? {
-        "up" => |lane, by, _, _, bound| Some(lane - by).filter(|from| *from >= bound),
-        "down" => |lane, by, _, _, bound| Some(lane + by).filter(|from| *from <= bound),
-        "bfly" => |lane, by, _, _, bound| Some(lane ^ by).filter(|from| *from <= bound),
-        _ => |_, index, first, inside, bound| Some(first | index & inside).filter(|from| *from <= bound),
-    };
+    let butterfly = d.one_of(&["bfly", "idx"])? == "bfly";
     let ((destination, in_range), value, operand, clamp) =
         (d.destination_pair()?, d.source()?, d.source()?, d.source()?);
     let members = members(d)?;
     compute(move |regs, mask| {
         let from = each(|lane| {
-            let clamp = regs.row(clamp)[lane] as i32;
-            let (first, inside) = (lane as i32 & clamp >> 8, !(clamp >> 8) & 31);
-            source(lane as i32, regs.row(operand)[lane] as i32 & 31, first, inside, first | clamp & inside)
+            let (operand, clamp) = (regs.row(operand)[lane] as usize & 31, regs.row(clamp)[lane] as usize);
+            // The lane's segment starts at `first`, and `inside` has the bits that number its lanes.
+            let (first, inside) = (lane & clamp >> 8, !(clamp >> 8) & 31);
+            let from = if butterfly { lane ^ operand } else { first | operand & inside };
+            (from <= first | clamp & inside).then_some(from)
         });
         let values = each(|lane| {
-            let from = from[lane].map_or(lane, |from| from as usize);
+            let from = from[lane].unwrap_or(lane);
             if (mask & regs.row(members)[lane]) >> from & 1 == 1 { regs.row(value)[from] } else { POISON }
         });
         regs.set_row(destination, &values, mask);
@@ -56,11 +51,11 @@ pub(super) fn vote(d: &mut Decoder) -> Result<Action> {
 }
 
 pub(super) fn reduce(d: &mut Decoder) -> Result<Action> {
-    let ty = d.ty()?;
-    let (combine, destination, value, members) = (operator(d, ty)?, d.destination()?, d.source()?, members(d)?);
+    d.require(&["add", "u32"])?;
+    let (destination, value, members) = (d.destination()?, d.source()?, members(d)?);
     compute(move |regs, mask| {
-        let (values, members) = (regs.integers(value, ty), *regs.row(members));
-        let over = |group| lanes(group).map(|lane| values[lane].into()).reduce(combine).unwrap_or(0) as u32;
+        let (values, members) = (*regs.row(value), *regs.row(members));
+        let over = |group| lanes(group).map(|lane| values[lane]).fold(0, u32::wrapping_add);
         let all = over(mask);
         let results = each(|lane| if members[lane] & mask == mask { all } else { over(members[lane] & mask) });
         regs.set_row(destination, &results, mask);

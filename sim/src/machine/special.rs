@@ -23,15 +23,9 @@ pub(crate) fn special(name: &str) -> Option<(Special, usize)> {
         "%ntid" => |thread, axis| thread.launch.block[axis],
         "%ctaid" => |thread, axis| thread.cta[axis],
         "%nctaid" => |thread, axis| thread.launch.grid[axis],
-        "%clusterid" => |thread, axis| thread.cta[axis] / thread.launch.cluster[axis],
-        "%nclusterid" => |thread, axis| thread.launch.grid[axis] / thread.launch.cluster[axis],
-        "%cluster_ctaid" => |thread, axis| thread.cta[axis] % thread.launch.cluster[axis],
-        "%cluster_nctaid" => |thread, axis| thread.launch.cluster[axis],
         "%cluster_ctarank" => |thread, _| thread.rank,
         "%cluster_nctarank" => |thread, _| thread.launch.cluster.iter().product(),
         "%laneid" => |thread, _| thread.index % 32,
-        "%lanemask_lt" => |thread, _| (1 << (thread.index % 32)) - 1,
-        "%dynamic_smem_size" => |thread, _| thread.launch.shared_bytes,
         _ => return None,
     };
     Some((read, ["x", "y", "z"].iter().position(|known| *known == axis)?))

@@ -44,7 +44,6 @@ fn bits() {
         ("bfe.s32 %r0, 0xABCD, 4, 8", 0xFFFF_FFBC),
         ("bfi.b32 %r0, 0xFFF, 0x10001, 4, 8", 0x10FF1),
         ("prmt.b32 %r0, 0x33221180, 0x77665544, 0x8741", 0xFF77_4411),
-        ("lop3.b32 %r0, 0xF0, 0xCC, 0xAA, 0x6A", 0x6A),
         ("clz.b32 %r0, 0x100", 23),
         ("popc.b32 %r0, -2", 31),
         ("brev.b32 %r0, 6", 0x6000_0000),
@@ -56,7 +55,6 @@ fn bits() {
 fn floats() {
     check(&[
         ("max.f32 %r0, 0f7FC00000, 0fBF800000", 0xBF80_0000),
-        ("max.NaN.f32 %r0, 0f3F800000, 0f7FC00000", 0x7FFF_FFFF),
         ("max.f32 %r0, 0f80000000, 0f00000000", 0),
         ("min.f32 %r0, 0f00000000, 0f80000000", 0x8000_0000),
         ("max.f32 %r0, 0f3F800000, 0fFF800000, 0f40000000", 0x4000_0000),
@@ -86,11 +84,6 @@ fn conversions() {
         ("cvt.rni.s32.f32 %r0, 0f7F800000", i32::MAX as u32),
         ("cvt.rpi.f32.f32 %r0, 0f40200000", 0x4040_0000),
         ("cvt.rn.f32.u32 %r0, -1", 0x4F80_0000),
-        ("cvt.rn.f16x2.e4m3x2 %r0, 0x7E81", 0x5F00_9800),
-        ("cvt.rn.f16x2.e4m3x2 %r0, 0xFF38", 0x7FFF_3C00),
-        // Infinity saturates; 1.0625 and 1.1875 are ties.
-        ("cvt.rn.satfinite.e4m3x2.f32 %h0, 0fFF800000, 0f3B000000; cvt.u32.u16 %r0, %h0", 0xFE01),
-        ("cvt.rn.satfinite.e4m3x2.f32 %h0, 0f3F880000, 0f3F980000; cvt.u32.u16 %r0, %h0", 0x383A),
     ]);
 }
 

@@ -23,8 +23,8 @@ const LOAD: Kernel = Kernel { arch: Arch::Sm90, threads: 256, ctas: 1, body: "
     @%first cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%smem], [%map, {0, 16}], [%bar];
     WAIT(%bar, 0) mad.lo.u32 %r1, %t, 4, %smem; ld.shared.u32 %r0, [%r1]; st.global.u32 [%out], %r0;
     bar.sync 1; @!%first ret;
-    mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 64;
-    cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%smem+512], [%data], 64, [%bar];
+    mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 1024;
+    cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%smem], [%map, {0, 24}], [%bar];
     WAIT(%bar, 1)" };
 
 #[test]
@@ -63,9 +63,7 @@ fn tma_operands_are_checked() {
     LOAD.reports(("[%smem], [%map", "[%smem+33792], [%map"), OutOfBounds, "lie outside");
     LOAD.reports(("{0, 16}", "{4, 16}"), Misaligned, "column 4");
     LOAD.reports(("[%map,", "[%data,"), TensorMap, "does not point");
-    LOAD.reports(("[%data], 64", "[%data], 60"), Misaligned, "60 bytes");
-    LOAD.reports(("[%data], 64", "[%data+8176], 64"), OutOfBounds, "offset 8176");
-    let flat = LOAD.body.replace("tensor.2d", "tensor.1d");
+    let flat = LOAD.body.replacen("tensor.2d", "tensor.1d", 1);
     Kernel { body: &flat, ..LOAD }.reports(("{0, 16}", "{0}"), TensorMap, "rank 2");
 }
 
@@ -118,24 +116,24 @@ fn cp_async_fills_with_zeros_and_must_be_awaited() {
     let groups = "cp.async.commit_group; cp.async.wait_group 0; bar.sync 1;";
     let body = COPY.body.replace(groups, "cp.async.mbarrier.arrive.noinc.shared.b64 [%bar]; WAIT(%bar, 0)");
     Kernel { body: &body, ..COPY }.gives(expected);
-    Kernel { body: &body, ..COPY }.reports((".noinc", ""), Deadlock, "lacking 64 of 64");
+    Kernel { body: &body, ..COPY }.reports(("[%bar], 64", "[%bar], 65"), Deadlock, "lacking 1 of 65");
 }
 
-/// One CTA loads a box for both. Then each sends its rank to the other.
+/// One CTA loads a box for both. Each also writes its rank to the other.
 const CLUSTER: Kernel = Kernel {
     arch: Arch::Sm90,
     threads: 256,
     ctas: 2,
     body: "
-    @%first mbarrier.init.shared::cta.b64 [%bar], 1; barrier.cluster.arrive; barrier.cluster.wait;
-    @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 1028;
+    @%first mbarrier.init.shared::cta.b64 [%bar], 2; barrier.cluster.arrive; barrier.cluster.wait;
+    @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 1024;
     setp.eq.u32 %p0, %r98, 0; mov.b16 %h0, 3;
     @%p0 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
         [%smem], [%map, {0, 8}], [%bar], %h0;
     xor.b32 %r2, %rank, 1; mapa.shared::cluster.u32 %r3, %smem, %r2; mapa.shared::cluster.u32 %r4, %bar, %r2;
-    @%first st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%r3+1024], %rank, [%r4];
+    @%first st.shared::cluster.u32 [%r3+1024], %rank; @%first mbarrier.arrive.shared::cluster.b64 _, [%r4];
     WAIT(%bar, 0) mad.lo.u32 %r1, %t, 4, %smem; ld.shared.u32 %r0, [%r1]; ld.shared.u32 %r5, [%smem+1024];
-    add.u32 %r0, %r0, %r5; st.global.u32 [%out], %r0; // end",
+    add.u32 %r0, %r0, %r5; st.global.u32 [%out], %r0;",
 };
 
 #[test]
@@ -145,7 +143,7 @@ fn ctas_of_a_cluster_reach_each_other() {
     CLUSTER.reports(("barrier.cluster.arrive;", ""), Barrier, "no arrival");
     CLUSTER.reports(("%h0, 3", "%h0, 1"), Deadlock, "of CTA [1, 0, 0]");
     CLUSTER.reports(("%h0, 3", "%h0, 7"), OutOfBounds, "cluster of 2");
-    CLUSTER.reports(("%rank, [%r4]", "%rank, [%bar]"), Barrier, "not in the destination's CTA");
+    CLUSTER.reports(("_, [%r4]", "_, [%bar]"), Race, "CTA");
     CLUSTER.reports(("[%smem+1024]", "[%r3+1024]"), OutOfBounds, "not in this CTA's");
 }
 
@@ -172,4 +170,13 @@ fn relaxed_signals_need_fences() {
     kernel.gives(|_| 7);
     kernel.reports(("fence.release", "fence.acquire"), Race, "st.shared");
     kernel.reports(("fence.acquire", "fence.release"), Race, "st.shared");
+}
+
+#[test]
+fn plain_bytes_are_copied_in_bulk() {
+    let body = LOAD.body.replacen(".tensor.2d", "", 1).replace("[%map, {0, 16}]", "[%data+128], 1024");
+    let kernel = Kernel { body: &body, ..LOAD };
+    kernel.gives(|at| word(1, at));
+    kernel.reports(("128], 1024", "128], 1020"), Misaligned, "1020 bytes");
+    kernel.reports(("%data+128", "%data+8176"), OutOfBounds, "offset 8176");
 }

@@ -15,8 +15,6 @@ fn lanes_exchange_values() {
         kernel(32, &format!("setp.lt.u32 %p0, %t, 5; {program}; st.u32 [%out], %r0;")).gives(expected);
     };
     check("shfl.sync.bfly.b32 %r0, %t, 5, 31, -1", |lane| lane ^ 5);
-    check("shfl.sync.up.b32 %r0, %t, 3, 0, -1", |lane| lane.checked_sub(3).unwrap_or(lane));
-    check("shfl.sync.down.b32 %r0, %t, 3, 0x181F, -1", |lane| if lane % 8 < 5 { lane + 3 } else { lane });
     check("shfl.sync.idx.b32 %r0, %t, 1, 0x1C1F, -1", |lane| lane / 4 * 4 + 1);
     check("vote.sync.ballot.b32 %r0, !%p0, -1", |_| !31);
     check("vote.sync.all.pred %p1, %p0, -1; selp.u32 %r0, 1, 0, %p1", |_| 0);
@@ -92,8 +90,9 @@ fn named_barriers_count_whole_warps_that_agree() {
 #[test]
 fn barriers_reduce_and_excuse_warps_that_exit() {
     let body = "st.u32 [%out], 0; setp.ge.u32 %p0, %t, 64; @%p0 ret;
-        setp.lt.u32 %p0, %t, 40; bar.red.popc.u32 %r0, 0, %p0; st.u32 [%out], %r0;";
+        setp.eq.u32 %p0, %t, 40; bar.red.or.pred %p1, 0, %p0; selp.u32 %r0, 40, 1, %p1; st.u32 [%out], %r0;";
     kernel(96, body).gives(|thread| if thread < 64 { 40 } else { 0 });
+    kernel(96, &body.replace("%t, 40", "%t, 70")).gives(|thread| (thread < 64).into());
 }
 
 #[test]
