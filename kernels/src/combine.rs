@@ -21,7 +21,10 @@ fn combine(args: &Args) {
     let (tile, row) = (index / schedule.piece_rows, index % schedule.piece_rows);
     let (token_tile, head_tile) = (tile / schedule.head_tiles, tile % schedule.head_tiles);
     let (token, head) = (row / schedule.tile_heads, head_tile * schedule.tile_heads + row % schedule.tile_heads);
-    grid::wait_for_earlier_kernels();
+    // The kernel's time is latency, so all that needs no memory comes before the wait.
+    if args.batch.cu_seqlens_q != 0 {
+        grid::wait_for_earlier_kernels();
+    }
     if tile >= schedule.tiles() {
         return;
     }
@@ -29,8 +32,10 @@ fn combine(args: &Args) {
     if token >= tokens.tokens.len() {
         return;
     }
+    let record = schedule.pieces_at(token_tile, head_tile);
+    grid::wait_for_earlier_kernels();
     // SAFETY: the workspace has a record for every tile.
-    let [first_slot, count] = unsafe { global::load(schedule.pieces_at(token_tile, head_tile)) };
+    let [first_slot, count] = unsafe { global::load(record) };
     // A record is nonsense only if two runs share the workspace at once, but even that must not lead outside it.
     if count <= 1 || u64::from(first_slot) + u64::from(count) > schedule.slots() {
         return;

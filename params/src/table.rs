@@ -47,6 +47,7 @@ const SM90: &[Family] = &[
     Family::Sm90Attention(tiles([64, 64], 3, 64, 128, 4)),
     Family::Sm90Attention(tiles([128, 128], 1, 64, 64, 6)),
     Family::Sm90Attention(tiles([128, 128], 2, 64, 128, 2)),
+    Family::Sm90Attention(tiles([128, 128], 3, 64, 80, 3)),
     Family::Sm90Attention(tiles([192, 128], 2, 64, 128, 2)),
     Family::Sm90Attention(tiles([256, 256], 1, 64, 64, 3)),
     Family::Sm90Attention(tiles([256, 256], 2, 64, 80, 2)),

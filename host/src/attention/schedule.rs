@@ -10,10 +10,8 @@ use crate::{Keys, Problem, Queries, Result};
 
 /// The workspace that a call may take when the caller has not fixed its splits.
 pub(crate) const MOST_WORKSPACE: u64 = 32_000_000;
-/// The keys and values that tiles worked on together may take. L2 holds about three times this.
-const SECTION_BYTES: u64 = 16 << 20;
-/// The fewest tiles in a section, for each CTA.
-const SECTION_WAVES: u32 = 3;
+/// The keys and values that tiles worked on together may take. Queries and outputs pass through L2 too.
+const SECTION_BYTES: u64 = 8 << 20;
 /// With this many tiles for each CTA, whole tiles balance well enough.
 const MANY_WAVES: u32 = 16;
 
@@ -126,12 +124,13 @@ fn whole_tiles(problem: &Problem, tiling: Tiling) -> Schedule {
     }
 }
 
-/// As many (sequence, head tile) pairs as L2 holds the keys of. The last section must be a full one, and several waves
-/// long: its short tiles are what evens out the CTAs' ends.
+/// As many (sequence, head tile) pairs as L2 holds the keys of, or enough for some waves of tiles: the last section's
+/// short tiles are what evens out the CTAs' ends. Short sequences are nearly bound by DRAM, and cannot afford that.
 fn section(problem: &Problem, schedule: &Schedule, keys: u32, slots: u32) -> u32 {
+    let waves = if schedule.token_tiles <= 12 { 1 } else { 3 };
     let head_bytes = u64::from(keys.max(1)) * 2 * (problem.head_dim + problem.v_dim) as u64;
     let cached = (SECTION_BYTES / head_bytes).max(1) as u32 * (schedule.group / schedule.tile_heads);
-    let wanted = cached.max((SECTION_WAVES * slots).div_ceil(schedule.token_tiles));
+    let wanted = cached.max((waves * slots).div_ceil(schedule.token_tiles));
     wanted.min(schedule.sequences * schedule.head_tiles)
 }
 
