@@ -1,4 +1,4 @@
-//! Joins the pieces of the tiles that were cut along their keys. A warp takes 128 channels of one row.
+//! Joins the pieces of the tiles that were cut along their keys. A warp takes one row, or 128 channels of it.
 
 use fmha_params::args::Args;
 use fmha_params::schedule::TokenTile;
@@ -8,6 +8,7 @@ use crate::epilogue::Target;
 use crate::join::join;
 use crate::ptx::{global, grid, math, warp};
 use crate::schedule::ThisWarp;
+use crate::scores;
 use crate::softmax::Totals;
 
 crate::entry!(|args: Args| {
@@ -28,6 +29,7 @@ fn combine(args: &Args) {
     if tile >= schedule.tiles() {
         return;
     }
+    scores::prefetch(args.outputs.sink, head);
     let tokens = TokenTile::new(args, token_tile, ThisWarp);
     if token >= tokens.tokens.len() {
         return;
@@ -41,24 +43,36 @@ fn combine(args: &Args) {
         return;
     }
     let place = [tokens.q_outer(args), tokens.queries.start + tokens.tokens.start + token, head];
-    let column = grid::layer() * COMBINE_COLUMNS + 4 * warp::lane();
-    let (sums, totals) = join::<4, 16>(count, |index| {
-        piece(schedule.piece_row_at(first_slot + index, row), column.min(args.v.dim - 4), schedule.piece_dim)
-    });
-    let target = Target::of_result(&args.outputs, place, args.v.dim, totals, column == 0);
-    let [a, b, c, d] = sums.map(|sum| sum * target.factor);
-    if target.is_f32 {
-        target.store_f32(column, [a, b, c, d]);
+    let row_at = |index| schedule.piece_row_at(first_slot + index, row);
+    if grid::layers() * COMBINE_COLUMNS < args.v.dim {
+        finish::<16, 4>(args, place, count, row_at);
     } else {
-        target.store_packed(column, [math::pack(a, b), math::pack(c, d)]);
+        finish::<4, 16>(args, place, count, row_at);
     }
 }
 
-/// Four channels from `column` on, and the totals, of the row of a piece at `address`.
-fn piece(address: u64, column: u32, dim: u32) -> ([f32; 4], Totals) {
-    // SAFETY: the row is one of the tile's pieces', and `column` is within it.
-    let (channels, totals) =
-        unsafe { (global::load(address + 4 * u64::from(column)), global::load(address + 4 * u64::from(dim))) };
-    let [max, sum] = totals.map(f32::from_bits);
-    (channels.map(f32::from_bits), Totals { max, sum })
+/// Joins and stores a lane's `N` channels, four in every 128, from `BATCH` of the `count` pieces at a time.
+fn finish<const N: usize, const BATCH: usize>(args: &Args, place: [u32; 3], count: u32, row_at: impl Fn(u32) -> u64) {
+    let column = |i: usize| (grid::layer() + i as u32 / 4) * COMBINE_COLUMNS + 4 * warp::lane();
+    let (sums, totals) = join::<N, BATCH>(count, |index| {
+        let at = |column: u32| row_at(index) + 4 * u64::from(column);
+        let mut sums = [0.0; N];
+        for i in (0..N / 4).map(|four| 4 * four) {
+            // SAFETY: the row is one of the tile's pieces', and the column is within it.
+            let four = unsafe { global::load::<4>(at(column(i).min(args.v.dim - 4))) };
+            [sums[i], sums[i + 1], sums[i + 2], sums[i + 3]] = four.map(f32::from_bits);
+        }
+        // SAFETY: the totals follow the row's channels.
+        let [max, sum] = unsafe { global::load(at(args.schedule.piece_dim)) }.map(f32::from_bits);
+        (sums, Totals { max, sum })
+    });
+    let target = Target::of_result(&args.outputs, place, args.v.dim, totals, column(0) == 0);
+    for i in (0..N / 4).map(|four| 4 * four) {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|next| sums[i + next] * target.factor);
+        if target.is_f32 {
+            target.store_f32(column(i), [a, b, c, d]);
+        } else {
+            target.store_packed(column(i), [math::pack(a, b), math::pack(c, d)]);
+        }
+    }
 }

@@ -59,3 +59,10 @@ pub fn per_head(tensor: PerHead, head: u32, neutral: f32) -> f32 {
     // SAFETY: the plan has checked that the tensor has a value for every head.
     if tensor.exists() { unsafe { global::load_f32(tensor.at(head)) } } else { neutral }
 }
+
+/// Brings a value that [`per_head`] will want into L2.
+pub fn prefetch(tensor: PerHead, head: u32) {
+    if tensor.exists() {
+        global::prefetch(tensor.at(head));
+    }
+}

@@ -16,12 +16,13 @@ pub const CONTROL_BYTES: u32 = 1024;
 
 /// Before a block's rows comes a word for each, which says whether it exists.
 pub const FLAG_BYTES: u32 = 128;
-/// The room for 512 channels of a 16-bit row. Like each stride it is an odd number of 16 bytes, to spread over the banks.
-pub const PLAIN_STRIDE: u32 = 1024 + 16;
+/// The room for 512 channels of a 16-bit row. Each stride is 32 bytes past a multiple of 128, which spreads rows
+/// over the banks and keeps the sectors that copies bring whole.
+pub const PLAIN_STRIDE: u32 = 1024 + 32;
 /// The room for the other 64 channels of such a row, which follow the block's last.
-pub const TAIL_STRIDE: u32 = 128 + 16;
+pub const TAIL_STRIDE: u32 = 128 + 32;
 /// The room for an FP8 row. The scales of [`Format::V4`] follow its channels.
-pub const FP8_STRIDE: u32 = Format::V32.row_bytes();
+pub const FP8_STRIDE: u32 = 640 + 32;
 
 /// What the kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,14 +46,19 @@ impl Few {
         self.score_bytes() + 4 * 32 + 16
     }
 
+    /// Blocks of scores that are buffered.
+    pub const fn score_stages(self) -> u32 {
+        if self.rows < 32 { 2 } else { 1 }
+    }
+
     /// Where the weights lie. Each scoring warp's share of the scores comes before them, and the control before that.
     pub const fn weights_offset(self) -> u32 {
-        CONTROL_BYTES + TEAM * self.score_bytes()
+        CONTROL_BYTES + self.score_stages() * TEAM * self.score_bytes()
     }
 
     /// Where the keys lie.
     pub const fn keys_offset(self) -> u32 {
-        self.weights_offset() + WEIGHT_STAGES * self.weight_bytes()
+        (self.weights_offset() + WEIGHT_STAGES * self.weight_bytes()).next_multiple_of(128)
     }
 
     /// The size of a block of keys with `dim` channels.
@@ -76,9 +82,9 @@ impl Few {
             cluster: 1,
             packs_tokens: true,
             takes_maps: false,
-            plain_clocks: Some(self.keys * (24 + self.rows * 3 / 4)),
-            fp8_clocks: Some(self.keys * (24 + self.rows * 3 / 4)),
-            tile_clocks: 1000 + 30 * self.rows,
+            plain_clocks: Some(self.keys * (30 + self.rows)),
+            fp8_clocks: Some(self.keys * (28 + self.rows * 3 / 2)),
+            tile_clocks: 1000 + 60 * self.rows,
         }
     }
 }

@@ -229,7 +229,7 @@ impl Family {
             Self::Sm100Attention(tiling, form) => sm100::footprint(tiling, form),
             Self::Sm100Gathered => sm100::footprint(sm100::GATHERED, Form::FOLDED),
             Self::Few(few) => few.footprint(),
-            Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 1 },
+            Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 4 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
         }
     }
@@ -237,7 +237,7 @@ impl Family {
 
 /// Warps in a CTA of the combine kernel.
 pub const COMBINE_WARPS: u32 = 4;
-/// Channels for each of them. The grid has a layer for every so many.
+/// Channels for each of them. The grid has a layer for every so many, or else one layer for whole rows.
 pub const COMBINE_COLUMNS: u32 = 128;
 
 /// One compiled kernel. It displays as the name of its entry point.

@@ -97,7 +97,10 @@ pub(crate) unsafe fn launch_combine(
     }
     let ctas = (args.schedule.tiles() * args.schedule.piece_rows).div_ceil(COMBINE_WARPS);
     let mut launch = Launch::of(Variant { family: Family::Combine, ..attention }, ctas);
-    launch.grid[1] = args.v.dim.div_ceil(COMBINE_COLUMNS);
+    // Its time is the latency of its loads. Few pieces leave a warp the registers to load a whole row at once.
+    let Schedule { order, cuts, .. } = args.schedule;
+    let pieces = if order == Order::Line { cuts.div_ceil(args.schedule.all_token_tiles()) } else { cuts };
+    launch.grid[1] = if pieces <= 4 { 1 } else { args.v.dim.div_ceil(COMBINE_COLUMNS) };
     // SAFETY: it touches only what the attention kernel may.
     unsafe { queue.launch(&kernels[1], &launch, &[parameter(args)]) }
 }

@@ -8,7 +8,7 @@ use core::array::from_fn;
 use fmha_params::gathered::{Gathered, Rope};
 
 use super::buffers::{Note, Weights, held_rows};
-use super::keys::{Columns, Scales};
+use super::keys::{Columns, Scales, Slab};
 use super::{GROUPS, RUNS, Rings, SLABS, converge, lane_place};
 use crate::fp8::{self, UNIT};
 use crate::ptx::cta::NamedBarrier;
@@ -35,14 +35,10 @@ pub fn run(call: &Gathered, rings: Rings, member: u32) {
         loop {
             let Note(values) = note;
             rescale(&mut output, held.buffer);
-            for i in 0..SLABS {
-                let slab = SLABS as u32 * member + i as u32;
-                if values.buffer.is_quantised(slab) {
-                    add_quantised(&mut output[i], held.buffer, values.buffer.quantised_slab(slab));
-                } else {
-                    add_plain(&mut output[i], held.buffer, values.buffer.plain_slab(slab));
-                }
-            }
+            values.buffer.visit_slabs(member, |i, slab| match slab {
+                Slab::Plain(slab) => add_plain(&mut output[i], held.buffer, slab),
+                Slab::Quantised(slab, scales) => add_quantised(&mut output[i], held.buffer, slab, scales),
+            });
             warp::sync();
             held.release();
             values.release();
@@ -70,7 +66,7 @@ fn rescale(output: &mut [Output; SLABS], weights: Weights) {
 
 fn add_plain(output: &mut Output, weights: Weights, slab: Columns) {
     let (lane_row, lane_pair) = lane_place();
-    let slab = slab.from(2 * lane_pair, 16 * lane_row);
+    let slab = slab.from(lane_pair, 16 * lane_row);
     for run in 0..RUNS {
         let rows = Weights::keys(run).map(|key| slab.load::<4>(key, 0));
         multiply(output, from_fn(|group| weights.read(group as u32, run)), |channel, key| {
@@ -80,9 +76,9 @@ fn add_plain(output: &mut Output, weights: Weights, slab: Columns) {
 }
 
 /// The values' scales go into their weights.
-fn add_quantised(output: &mut Output, weights: Weights, (slab, scales): (Columns, Scales)) {
+fn add_quantised(output: &mut Output, weights: Weights, slab: Columns, scales: Scales) {
     let (lane_row, lane_pair) = lane_place();
-    let (slab, scales) = (slab.from(2 * lane_pair, 8 * lane_row), scales.from(2 * lane_pair));
+    let (slab, scales) = (slab.from(lane_pair, 8 * lane_row), scales.from(lane_pair));
     for run in 0..RUNS {
         let keys = Weights::keys(run);
         let (rows, scales) = (keys.map(|key| slab.load::<2>(key, 0)), keys.map(|key| scales.of(key)));

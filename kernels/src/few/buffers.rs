@@ -12,7 +12,8 @@ use crate::tile::Shared;
 
 /// The first of the two keys, 8 apart, that a lane scores in each run. Neighbouring lanes' rows use different banks.
 pub fn scored_key() -> u32 {
-    lane_place().0.reverse_bits() >> 29
+    let row = lane_place().0;
+    row & 4 | row << 1 & 2 | row >> 1 & 1
 }
 
 /// Each scoring warp's share of a block's scores, as the accumulators of its products.
@@ -89,7 +90,11 @@ impl Weights {
 
     /// Writes one row's weights for `key` of a run and the key 8 after it.
     pub fn write(self, group: u32, run: usize, row: u32, key: u32, weights: [f32; 2]) {
-        shared::store_words_if(true, self.run(group, run) + 64 * row + 8 * key, weights.map(f32::to_bits));
+        shared::store_words_if(
+            true,
+            self.run(group, run) + 64 * row + key % 4 * 16 + key / 4 * 8,
+            weights.map(f32::to_bits),
+        );
     }
 
     /// The weights of a lane's row for its [`Self::keys`].
@@ -97,9 +102,9 @@ impl Weights {
         load_floats(self.run(group, run) + 16 * warp::lane())
     }
 
-    /// The keys of a run that a lane accumulates, counted from its first: twice its number in its quad.
+    /// The keys of a run that a lane accumulates, counted from its first: its number in its quad.
     pub fn keys(run: usize) -> [u32; 4] {
-        [0, 8, 1, 9].map(|key| 16 * run as u32 + key)
+        [0, 8, 4, 12].map(|key| 16 * run as u32 + key)
     }
 
     /// Writes the factors of a lane's two rows.

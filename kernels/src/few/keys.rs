@@ -9,7 +9,7 @@ use fmha_params::gathered::{Format, Gathered};
 use fmha_params::schedule::Work;
 use fmha_params::variant::Element;
 
-use super::{FEW, KEYS};
+use super::{FEW, IS_ROOMY, KEYS, SLABS};
 use crate::ptx::{Register, shared, warp};
 use crate::tile::Shared;
 
@@ -122,6 +122,12 @@ impl Scales {
     }
 }
 
+/// 64 channels of every key of a block.
+pub enum Slab {
+    Plain(Columns),
+    Quantised(Columns, Scales),
+}
+
 impl KeyBlock {
     /// The FP8 formats go with bf16 alone.
     pub fn is(self, format: Format) -> bool {
@@ -149,23 +155,38 @@ impl KeyBlock {
         if self.is(Format::Plain) { plain } else { self.fp8(Format::V32.rope_offset()) }
     }
 
-    /// Whether a slab of 64 channels is in e4m3.
-    pub fn is_quantised(self, slab: u32) -> bool {
+    /// Gives `visit` each slab of a `member` of a team. Where it can, it does so with no branch between them.
+    pub fn visit_slabs(self, member: u32, mut visit: impl FnMut(usize, Slab)) {
+        let slabs: [u32; SLABS] = core::array::from_fn(|i| SLABS as u32 * member + i as u32);
+        if IS_ROOMY && self.is(Format::Plain) {
+            (0..SLABS).for_each(|i| visit(i, Slab::Plain(self.plain(128 * slabs[i]))));
+        } else if IS_ROOMY && self.is_quantised(slabs[SLABS - 1]) {
+            (0..SLABS).for_each(|i| visit(i, self.quantised_slab(slabs[i])));
+        } else {
+            for i in 0..SLABS {
+                if self.is_quantised(slabs[i]) {
+                    visit(i, self.quantised_slab(slabs[i]));
+                } else {
+                    visit(i, self.plain_slab(slabs[i]));
+                }
+            }
+        }
+    }
+
+    fn is_quantised(self, slab: u32) -> bool {
         !(self.is(Format::Plain) | self.is(Format::V4) & (64 * slab == Format::V4.quantised()))
     }
 
-    /// A slab that is.
-    pub fn quantised_slab(self, slab: u32) -> (Columns, Scales) {
+    fn quantised_slab(self, slab: u32) -> Slab {
         let v4 = [Format::V4.row_bytes() + slab / 4 * 4, 23 + 32 - slab % 4 * 8, f32::INFINITY.to_bits()];
         let v32 = [Format::V32.quantised() + slab / 2 * 4, 0, u32::MAX];
         let [offset, turn, mut mask] = [0, 1, 2].map(|i| select_unpredictable(self.is(Format::V4), v4[i], v32[i]));
         mask.pin();
-        (self.fp8(64 * slab), Scales { words: self.fp8(offset), turn, mask })
+        Slab::Quantised(self.fp8(64 * slab), Scales { words: self.fp8(offset), turn, mask })
     }
 
-    /// A slab that is not.
-    pub fn plain_slab(self, slab: u32) -> Columns {
+    fn plain_slab(self, slab: u32) -> Slab {
         let is_rope = (slab % 2 == 1) & !self.is(Format::Plain);
-        select_unpredictable(is_rope, self.fp8(Format::V4.rope_offset()), self.plain(128 * slab))
+        Slab::Plain(select_unpredictable(is_rope, self.fp8(Format::V4.rope_offset()), self.plain(128 * slab)))
     }
 }

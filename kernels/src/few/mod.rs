@@ -12,6 +12,7 @@
 
 mod accumulator;
 mod buffers;
+mod copier;
 mod keys;
 mod loader;
 mod scorer;
@@ -44,6 +45,11 @@ const SLABS: usize = 2;
 
 const WORK_STAGES: u32 = 4;
 
+/// A thread's registers in each role, in the order of the table.
+const REGISTERS: [u32; 4] = if FEW.rows == 32 { [64, 160, 216, 72] } else { [88, 160, 176, 88] };
+/// Whether there are registers for the loads of both slabs at once.
+const IS_ROOMY: bool = FEW.rows < 32 && !cfg!(arch = "sm80");
+
 /// Everything that passes between the roles.
 #[derive(Clone, Copy)]
 struct Rings {
@@ -55,48 +61,55 @@ struct Rings {
 
 impl Rings {
     fn new(call: &Gathered) -> Self {
-        const STAGES: u32 = MOST_STAGES + WEIGHT_STAGES + 1 + WORK_STAGES;
+        const STAGES: u32 = MOST_STAGES + WEIGHT_STAGES + FEW.score_stages() + WORK_STAGES;
         const { assert!(STAGES * STAGE_BARRIER_BYTES + WORK_STAGES * SharedWork::BYTES <= CONTROL_BYTES) };
         let base = shared::base();
         let barriers = |stage: u32| base + stage * STAGE_BARRIER_BYTES;
         Self {
             keys: Ring::new(0, barriers(0), Stage::count(call)),
             weights: Ring::new(base + FEW.weights_offset(), barriers(MOST_STAGES), WEIGHT_STAGES),
-            scores: Ring::new(base + CONTROL_BYTES, barriers(MOST_STAGES + WEIGHT_STAGES), 1),
+            scores: Ring::new(base + CONTROL_BYTES, barriers(MOST_STAGES + WEIGHT_STAGES), FEW.score_stages()),
             works: Ring::new(barriers(STAGES), barriers(STAGES - WORK_STAGES), WORK_STAGES),
         }
     }
 
+    /// Each stage is set up by a lane of its own.
+    ///
     /// Keys are there once each loading thread's copies are, and each loading warp has said which rows exist.
     fn init(&self) {
         let weighers = GROUPS as u32;
-        self.works.init(1, TEAM + weighers);
-        self.keys.init(33 * TEAM, 2 * TEAM + weighers);
-        self.scores.init(TEAM, weighers);
-        self.weights.init(weighers, TEAM);
+        let (warp, stage) = (cta::thread() / 32, warp::lane());
+        if warp == 0 && stage < WORK_STAGES {
+            self.works.stage(stage).init(1, TEAM + weighers);
+        } else if warp == 1 && stage < MOST_STAGES {
+            self.keys.stage(stage).init(33 * TEAM, 2 * TEAM + weighers);
+        } else if warp == 2 && stage < FEW.score_stages() {
+            self.scores.stage(stage).init(TEAM, weighers);
+        } else if warp == 3 && stage < WEIGHT_STAGES {
+            self.weights.stage(stage).init(weighers, TEAM);
+        }
+        warp::sync();
     }
 }
 
 crate::entry!(|call: Gathered| {
     let rings = Rings::new(&call);
-    if cta::thread() == 0 {
-        rings.init();
-    }
+    rings.init();
     cta::sync();
     grid::let_next_kernel_start();
 
     let (team, member) = (warp::index() / TEAM, || warp::index() % TEAM);
     if team == 0 {
-        set_registers::<64>();
+        set_registers::<{ REGISTERS[0] }>();
         loader::run(&call, rings, member());
     } else if team == 1 {
-        set_registers::<160>();
+        set_registers::<{ REGISTERS[1] }>();
         scorer::run(&call, rings, member());
     } else if team == 2 {
-        set_registers::<216>();
+        set_registers::<{ REGISTERS[2] }>();
         accumulator::run(&call, rings, member());
     } else {
-        set_registers::<72>();
+        set_registers::<{ REGISTERS[3] }>();
         if member() < GROUPS as u32 {
             weigher::run(&call, rings, member());
         }
@@ -133,6 +146,5 @@ fn for_each_tile<const THREADS: u32>(rings: Rings, team: NamedBarrier<THREADS>, 
 
 /// A lane's place in a matrix product: its row of each 8 x 8 matrix, and which pair of columns it holds.
 fn lane_place() -> (u32, u32) {
-    let lane = warp::lane_afresh();
-    (lane / 4, lane % 4)
+    (warp::lane() / 4, warp::lane() % 4)
 }

@@ -10,7 +10,7 @@ use fmha_params::gathered::Gathered;
 use fmha_params::schedule::Work;
 
 use super::buffers::scored_key;
-use super::keys::{Columns, KeyBlock, Scales};
+use super::keys::{Columns, KeyBlock, Scales, Slab};
 use super::{GROUPS, RUNS, Rings, SLABS, for_each_tile, lane_place};
 use crate::epilogue::Row;
 use crate::fp8::{self, UNIT};
@@ -73,14 +73,10 @@ impl Queries {
 
     fn score(&self, call: &Gathered, block: KeyBlock, member: u32) -> Scores {
         let mut scores = [[[0.0; 4]; GROUPS]; RUNS];
-        for i in 0..SLABS {
-            let slab = SLABS as u32 * member + i as u32;
-            if block.is_quantised(slab) {
-                add_quantised(&mut scores, &self.slabs[i], block.quantised_slab(slab));
-            } else {
-                add_plain(&mut scores, &self.slabs[i], block.plain_slab(slab));
-            }
-        }
+        block.visit_slabs(member, |i, slab| match slab {
+            Slab::Plain(slab) => add_plain(&mut scores, &self.slabs[i], slab),
+            Slab::Quantised(slab, scales) => add_quantised(&mut scores, &self.slabs[i], slab, scales),
+        });
         if call.args.k.dim > 64 * TAIL {
             let tail = block.tail().from(scored_key(), 32 * member + 8 * lane_place().1);
             for run in 0..RUNS {
@@ -114,7 +110,7 @@ fn add_plain(scores: &mut Scores, queries: &[Channels; GROUPS], slab: Columns) {
     }
 }
 
-fn add_quantised(scores: &mut Scores, queries: &[Channels; GROUPS], (slab, scales): (Columns, Scales)) {
+fn add_quantised(scores: &mut Scores, queries: &[Channels; GROUPS], slab: Columns, scales: Scales) {
     let (slab, scales) = (slab.from(scored_key(), 8 * lane_place().1), scales.from(scored_key()));
     for run in 0..RUNS {
         let halves = keys_of(run).map(|key| [0, 32].map(|half| slab.load::<2>(key, half)));

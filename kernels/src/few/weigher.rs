@@ -46,6 +46,7 @@ pub fn run(call: &Gathered, rings: Rings, group: u32) {
     let mut softmax = Softmax::<Transposed, 2>::default();
     for_each_tile(rings, NamedBarrier::<{ 32 * GROUPS as u32 }>(3), |work, blocks| {
         let is_packed = warp::uniform(work.tokens) > 1;
+        scores::prefetch(args.outputs.sink, work.head + rows[0].head);
         let positions = rows.map(|row| Angles::position(call, work, row.token));
         for index in blocks.indices() {
             let held = keys.wait();

@@ -69,6 +69,21 @@ pub unsafe fn exactly<const BYTES: u32>(active: bool, exists: bool, to: u32, fro
     unsafe { if BYTES == 16 { start!("cg") } else { start!("ca") } }
 }
 
+/// In the lanes with `condition`, has TMA copy `bytes`, a multiple of 16, and count them on `arrived`.
+///
+/// # Safety
+/// In those lanes the bytes must lie in a tensor of the call, aligned to 16.
+#[cfg(not(arch = "sm80"))]
+pub unsafe fn bulk_if(condition: bool, to: u32, from: u64, bytes: u32, arrived: super::barrier::Barrier) {
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe {
+        only_if!(
+            condition, "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{1}], [{2}], {3}, [{4}];",
+            in(reg32) to, in(reg64) from, in(reg32) bytes, in(reg32) arrived.0
+        )
+    }
+}
+
 /// Closes this thread's batch of copies, which may be empty.
 pub fn commit() {
     // SAFETY: it touches no memory.

@@ -21,6 +21,11 @@ pub fn layer() -> u32 {
     pure!(reg32: "mov.u32 {}, %ctaid.y;")
 }
 
+/// The size of that dimension.
+pub fn layers() -> u32 {
+    pure!(reg32: "mov.u32 {}, %nctaid.y;")
+}
+
 /// The number of CTAs.
 pub fn ctas() -> u32 {
     pure!(reg32: "mov.u32 {}, %nctaid.x;")
