@@ -84,11 +84,10 @@ impl Target {
 
         let is_f32 = outputs.unnormalised;
         let sink = per_head(outputs.sink, head, f32::NEG_INFINITY);
-        let inverse = if sum == 0.0 { 0.0 } else { math::reciprocal(sum + math::exp(sink - max)) };
         Self {
             address: outputs.out.at(outer, token, head),
             channels,
-            factor: if is_f32 { 1.0 } else { inverse },
+            factor: if is_f32 { 1.0 } else { normaliser(totals, sink) },
             is_f32,
         }
     }
@@ -117,6 +116,11 @@ impl Target {
         // SAFETY: as for `store_f32`.
         unsafe { global::store_if(column < self.channels, self.address + 2 * u64::from(column), pairs) }
     }
+}
+
+/// What turns a row's weighted sum into its result.
+pub fn normaliser(Totals { max, sum }: Totals, sink: f32) -> f32 {
+    if sum == 0.0 { 0.0 } else { math::reciprocal(sum + math::exp(sink - max)) }
 }
 
 /// Stores an accumulator in the [`Quad`](crate::fragment::Quad) layout, already scaled, from `first_column` on.

@@ -118,9 +118,11 @@ impl<T: Shared> Consumer<T> {
         }
     }
 
-    /// The only stage of a ring of one, for a reader that still holds it.
+    /// The stage that was waited for last, for a reader that still holds it.
     pub fn held_again(&self) -> Held<T> {
-        Held { buffer: T::at(self.0.ring.buffers), empty: self.0.ring.empty(0) }
+        let Cursor { ring, stage, .. } = self.0;
+        let last = (stage + ring.stages - 1) % ring.stages;
+        Held { buffer: T::nth(ring.buffers, last), empty: ring.empty(last) }
     }
 }
 

@@ -37,6 +37,12 @@ pub fn score<F: Fragment<ROWS>, const ROWS: usize, const N: usize>(
     kv_head: u32,
     heads: [u32; ROWS],
 ) {
+    scale(scores, args, kv_head);
+    add_bias::<F, ROWS, N>(scores, args, first_key, heads);
+}
+
+/// The first half of [`score`]: the scale and the softcap.
+pub fn scale<const N: usize>(scores: &mut [f32; N], args: &Args, kv_head: u32) {
     let scoring = &args.scoring;
     let scale = scoring.scale * per_head(args.k.scale, kv_head, 1.0);
     if scoring.softcap == 0.0 {
@@ -45,6 +51,16 @@ pub fn score<F: Fragment<ROWS>, const ROWS: usize, const N: usize>(
         let factor = scale * math::reciprocal(scoring.softcap) * (2.0 * LOG2_E);
         *scores = scores.map(|product| math::capped(product * factor, scoring.softcap));
     }
+}
+
+/// The second half of [`score`].
+pub fn add_bias<F: Fragment<ROWS>, const ROWS: usize, const N: usize>(
+    scores: &mut [f32; N],
+    args: &Args,
+    first_key: u32,
+    heads: [u32; ROWS],
+) {
+    let scoring = &args.scoring;
     if scoring.bias.exists() {
         let bias = heads.map(|head| per_head(scoring.bias, head, 0.0));
         let unbiased = F::held_below(scoring.bias_from.saturating_sub(first_key));

@@ -7,18 +7,16 @@ use crate::variant::Footprint;
 
 /// Query rows in a tile, and keys in a block.
 pub const KEYS: u32 = 64;
-/// Channels of Q that are kept in registers. Products reach only 156 of the scorer's, and the scores take 32.
-pub const REGISTER_CHANNELS: u32 = 448;
-/// A stage: 512 channels, and a slab for 64 more that the weights take over.
-pub const STAGE_BYTES: u32 = tile_bytes(KEYS, 576);
-/// What goes with a stage: its barriers, which of its keys exist, and each row's rescale factor.
-pub const NOTE_BYTES: u32 = 64 + 4 * KEYS;
-/// The maximum and the sum of each row of a tile.
-pub const TOTALS_BYTES: u32 = 8 * KEYS;
-/// Slots in the queue of work.
-pub const WORK_SLOTS: u32 = 8;
-/// A slot: a barrier and the work.
-pub const WORK_SLOT_BYTES: u32 = 72;
+/// Channels of Q that are kept in registers. Products reach only 128 of the scorer's, and the scores take 32.
+pub const REGISTER_CHANNELS: u32 = 384;
+/// What goes with a stage: its barriers, and what its loader found.
+pub const NOTE_BYTES: u32 = 80;
+/// What goes with a block's weights: each row's rescale factor, maximum and sum.
+pub const ROW_NOTE_BYTES: u32 = 16 * KEYS;
+/// The tile that is being stored, the one being computed, and two that the loads may have reached.
+pub const WORK_STAGES: u32 = 4;
+/// One of them, with its barriers.
+pub const WORK_BYTES: u32 = 80;
 
 /// Offsets into shared memory.
 #[derive(Clone, Copy, Debug)]
@@ -27,12 +25,12 @@ pub struct SharedPlan {
     pub stages: u32,
     /// The channels of Q that are not in registers.
     pub query_rest: u32,
+    /// The weights of two blocks.
+    pub weights: u32,
+    /// Their notes.
+    pub row_notes: u32,
     /// The stages' notes.
     pub notes: u32,
-    /// The totals of two tiles.
-    pub totals: u32,
-    /// Where the walk through the schedule stands.
-    pub walk: u32,
     /// The queue of work.
     pub works: u32,
 }
@@ -40,26 +38,26 @@ pub struct SharedPlan {
 impl SharedPlan {
     /// The plan for Q and K of `qk_dim` channels.
     pub const fn new(qk_dim: u32) -> Self {
-        let rest_bytes = tile_bytes(KEYS, qk_dim - REGISTER_CHANNELS);
-        let stages = (SHARED_LIMIT - rest_bytes) / STAGE_BYTES;
-        let query_rest = stages * STAGE_BYTES;
-        let notes = query_rest + rest_bytes;
-        let totals = notes + stages * NOTE_BYTES;
-        let walk = totals + 2 * TOTALS_BYTES;
-        Self { stages, query_rest, notes, totals, walk, works: walk + 16 }
+        let (rest_bytes, weight_bytes) = (tile_bytes(KEYS, qk_dim - REGISTER_CHANNELS), 2 * tile_bytes(KEYS, KEYS));
+        let stages = (SHARED_LIMIT - rest_bytes - weight_bytes) / tile_bytes(KEYS, qk_dim);
+        let query_rest = stages * tile_bytes(KEYS, qk_dim);
+        let weights = query_rest + rest_bytes;
+        let row_notes = weights + weight_bytes;
+        let notes = row_notes + 2 * ROW_NOTE_BYTES;
+        Self { stages, query_rest, weights, row_notes, notes, works: notes + stages * NOTE_BYTES }
     }
 }
 
-/// A warpgroup for the scores, and one for each half of the output.
+/// A warpgroup that loads, one for the scores, and one for each half of the output.
 pub const fn footprint(qk_dim: u32) -> Footprint {
-    let shared_bytes = SharedPlan::new(qk_dim).works + WORK_SLOTS * WORK_SLOT_BYTES;
+    let shared_bytes = SharedPlan::new(qk_dim).works + WORK_STAGES * WORK_BYTES;
     assert!(shared_bytes <= SHARED_LIMIT);
-    Footprint { threads: 3 * 128, shared_bytes, ctas_per_sm: 1 }
+    Footprint { threads: 4 * 128, shared_bytes, ctas_per_sm: 1 }
 }
 
 /// What the kernel for gathered keys of `qk_dim` channels can do.
 pub const fn gathering(qk_dim: u32) -> Gathering {
-    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [2300, 2500] } else { [3000, 3400] };
+    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [2400, 3000] } else { [3300, 4300] };
     Gathering {
         qk_dim,
         rows: 64,

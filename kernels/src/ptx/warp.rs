@@ -31,6 +31,11 @@ pub fn from_lane(value: u32, source: u32) -> u32 {
     collective!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", in(reg32) value, in(reg32) source)
 }
 
+/// The `value` of lane `index` in this lane's aligned group of `LANES`.
+pub fn from_neighbour<const LANES: u32>(value: u32, index: u32) -> u32 {
+    collective!("shfl.sync.idx.b32 {}, {}, {}, {}, -1;", in(reg32) value, in(reg32) index, const (32 - LANES) << 8 | 31)
+}
+
 /// A value that all lanes share, in a form from which the assembler can tell that they do.
 pub fn uniform(value: u32) -> u32 {
     from_lane(value, 0)

@@ -136,7 +136,7 @@ impl<'a> BlockLoader<'a> {
     }
 
     /// Usually a lane has one run at most, and finds it before the stage is free, so that only the copy comes after.
-    fn load_when<const KEYS: u32, const DIM: u32>(
+    pub fn load_when<const KEYS: u32, const DIM: u32>(
         self,
         work: &Work,
         block: u32,

@@ -1,4 +1,4 @@
-//! The source of dense, ragged and paged keys. The first warp of each half loads by TMA.
+//! The source of dense, ragged and paged keys, which TMA loads.
 
 use fmha_params::Span;
 use fmha_params::args::{Args, Maps, Storage};
@@ -6,21 +6,19 @@ use fmha_params::schedule::Order;
 
 use super::half::Output;
 use super::scorer::Scores;
-use super::stage::{Arrivals, Side, Stage};
-use super::works::{Item, Items};
-use super::{KEYS, load_query, rows};
+use super::stage::{Filler, Side, Stage};
+use super::{KEYS, rows};
 use crate::fragment::Quad;
-use crate::ptx::tma::Map;
 use crate::ptx::warp;
-use crate::ring::Held;
 use crate::schedule::SharedWork;
 use crate::scores;
 use crate::source::tma::BlockLoader;
+use crate::tile::Tile;
 
 pub const QK_DIM: u32 = crate::VARIANT.family.tiling().unwrap().qk_dim;
 
-/// TMA writes through the proxy that the tensor cores read through.
-pub const LOADS_NEED_FENCE: bool = false;
+/// The one that announces TMA's bytes.
+pub const LOAD_ARRIVALS: u32 = 1;
 
 crate::entry!(|maps: &Maps, args: Args| super::run(Call { maps, args: &args }));
 
@@ -51,83 +49,50 @@ impl<'a> Call<'a> {
         self.args.v.storage != Storage::SameAsKeys
     }
 
-    /// A stage is full after one arrival for each group of slabs, and empty after one from each warp that read it.
-    pub fn arrivals(self, side: Side) -> Arrivals {
-        Arrivals { full: 1 + u32::from(side.has_tail()), empty: 4 * (self.ctas() + u32::from(side.has_tail())) }
+    pub fn has_fp8(self) -> bool {
+        false
     }
 }
 
-/// Loads one half of each item.
-pub struct Loader<'a> {
-    call: Call<'a>,
-    side: Side,
-    items: Items,
+/// Loads item `index` of those that follow a tile's Q.
+pub fn load(call: Call, work: SharedWork, index: u32, filler: Filler) {
+    let (Call { maps, args }, shift, tile) = (call, u32::from(call.has_own_values()), filler.stage().tile());
+    let loader =
+        if index & shift == 1 { BlockLoader::values(maps, args) } else { BlockLoader::keys(maps, args, shift == 0) };
+    let block = work.read().blocks.start + (index >> shift);
+    let (left, right): (Tile<KEYS, 256>, Tile<KEYS, { QK_DIM - 256 }>) = (tile.slabs(0), tile.slabs(4));
+    loader.load_when(&work.read(), block, || (left, filler.acquire(Side::LEFT)));
+    warp::sync();
+    loader.starting_at(4).load_when(&work.read(), block, || (right, filler.acquire(Side::RIGHT)));
 }
 
-impl<'a> Loader<'a> {
-    pub fn new(call: Call<'a>, side: Side) -> Self {
-        Map::new(&call.maps.q).warm();
-        Map::new(&call.maps.k.run).warm();
-        Self { call, side, items: Items::default() }
-    }
-
-    /// The next item that this warp must load.
-    pub fn prepare(&mut self) -> Option<Item> {
-        if is_loading_warp() { self.items.next(self.call) } else { None }
-    }
-
-    /// Gives a stage back for this warp. The one that loads waits until all its readers have.
-    pub fn release(&self, stage: Stage) {
-        warp::sync();
-        Held { buffer: (), empty: stage.empty(self.side) }.release_to(self.call.ctas());
-        stage.release_tail(self.side);
-        if is_loading_warp() {
-            stage.wait_until_empty(self.side);
-        }
-    }
-
-    pub fn fill(&self, item: Option<Item>, stage: Stage) {
-        let Some(item) = item else { return };
-        let (Call { maps, args }, work, full) = (self.call, item.work.read(), stage.full(self.side));
-        if item.index == 0 {
-            load_query(self.call, &work, stage, self.side);
-        } else {
-            let shift = u32::from(self.call.has_own_values());
-            let (block, is_values) = (item.first_block + ((item.index - 1) >> shift), (item.index - 1) & shift == 1);
-            let loader =
-                if is_values { BlockLoader::values(maps, args) } else { BlockLoader::keys(maps, args, shift == 0) };
-            loader.starting_at(self.side.first_slab()).load(&work, block, stage.half(self.side), full);
-            if self.side.has_tail() {
-                loader.starting_at(8).load(&work, block, stage.ninth_slab(), full);
-            }
-        }
-        warp::sync();
-    }
+/// Waits for a block of K or V.
+pub fn wait_for_keys(_call: Call, stage: Stage) {
+    stage.wait_until_loaded(Side::LEFT);
+    stage.wait_until_loaded(Side::RIGHT);
 }
 
-fn is_loading_warp() -> bool {
-    warp::index().is_multiple_of(4)
-}
-
-/// What the scorer keeps of a tile's mask.
-pub struct Masks {
-    unmasked: Span,
-}
+/// What the scorer keeps of a tile's mask: the blocks that need none.
+pub struct Masks(Span);
 
 impl Masks {
     pub fn new(call: Call, work: SharedWork) -> Self {
         let blocks = work.read().view.unmasked_blocks(Span::new(0, call.args.schedule.panel_tokens), KEYS);
-        Self { unmasked: Span { start: warp::uniform(blocks.start), end: warp::uniform(blocks.end) } }
+        Self(warp::uniform_span(blocks))
     }
 
-    /// Hides the scores of the keys that a row does not see.
-    pub fn apply(&self, call: Call, scores: &mut Scores, work: SharedWork, block: u32, _keys: Stage) {
-        if !self.unmasked.contains(block) {
-            let view = work.read().view;
-            scores::mask::<Quad, _, _>(scores, block * KEYS, rows(call).map(|row| view.keys(row.token)));
-        }
+    pub fn is_plain(&self, _call: Call, block: u32, _keys: Stage) -> bool {
+        self.0.contains(block)
     }
 }
 
-/// Dense attention does nothing more to a finished output.
+/// Hides the scores of the keys that a row does not see.
+pub fn mask(call: Call, scores: &mut Scores, work: SharedWork, block: u32, _keys: Stage) {
+    let view = work.read().view;
+    scores::mask::<Quad, _, _>(scores, block * KEYS, rows(call).map(|row| view.keys(row.token)));
+}
+
+// Only gathered keys have anything to do at these points.
+pub fn announce_no_keys(_filler: Filler, _side: Side) {}
+pub fn widen(_call: Call, _stage: Stage, _side: Side) {}
 pub fn conclude(_call: Call, _output: &mut Output, _work: SharedWork, _side: Side) {}
