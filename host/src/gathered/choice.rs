@@ -13,9 +13,9 @@ use crate::lowering::Target;
 use crate::{Format, Pool, Problem, Queries, Result, Selection};
 
 /// What the combine kernel adds, however little it has to join.
-const JOIN_CLOCKS: f64 = 3500.0;
+const JOIN_CLOCKS: f64 = 5000.0;
 /// The bytes of pieces that the GPU writes and reads back in a clock.
-const JOIN_BYTES_PER_CLOCK: f64 = 1000.0;
+const JOIN_BYTES_PER_CLOCK: f64 = 1500.0;
 /// The share of the longest tile's blocks that an average one is taken to have, where lengths are on the device.
 const USUAL_FILL: f64 = 0.75;
 /// With this many tiles for each CTA, whole tiles balance well enough.
@@ -171,5 +171,38 @@ fn whole_tiles(problem: &Problem, shape: Gathering, is_listed: bool) -> Schedule
         piece_rows: tile_tokens.min(tokens) * tile_heads,
         piece_dim: saturate(problem.v_dim),
         ..Schedule::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Arch, DType, Keys};
+
+    fn choose(tokens: usize, heads: usize, batch_invariant: bool) -> Choice {
+        let pool = Pool::new(Format::Fp8V4, 1000, 64, Selection::Listed { topk: 640, lens: false });
+        let (queries, keys) = (Queries::Dense { batch: tokens, len: 1 }, Keys::Gathered { pool, extra: None });
+        let problem = Problem::new(DType::Bf16, heads, 512, queries, keys).batch_invariant(batch_invariant);
+        fastest(&problem, (pool, None), Target { arch: Arch::Sm90, sm_count: 132, max_shared_bytes: 227 << 10 })
+            .unwrap()
+    }
+
+    #[test]
+    fn a_full_gpu_gets_whole_tiles_with_no_padding() {
+        for heads in [8, 16, 64] {
+            let choice = choose(4096, heads, false);
+            assert_eq!((choice.shape.rows as usize, choice.schedule.is_split()), (heads, false));
+        }
+    }
+
+    #[test]
+    fn one_token_is_spread_over_many_sms() {
+        assert!(choose(1, 64, false).walkers >= 32);
+    }
+
+    #[test]
+    fn an_invariant_call_is_cut_the_same_at_any_batch() {
+        let [one, many] = [1, 4096].map(|tokens| choose(tokens, 64, true));
+        assert_eq!((one.family, one.schedule.cuts), (many.family, many.schedule.cuts));
     }
 }
