@@ -57,7 +57,7 @@ pub const fn footprint(qk_dim: u32) -> Footprint {
 
 /// What the kernel for gathered keys of `qk_dim` channels can do.
 pub const fn gathering(qk_dim: u32) -> Gathering {
-    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [2400, 3000] } else { [3300, 4300] };
+    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [3100, 4000] } else { [4000, 5300] };
     Gathering {
         qk_dim,
         rows: 64,
