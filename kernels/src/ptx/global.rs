@@ -114,3 +114,9 @@ pub fn prefetch(address: u64) {
     // SAFETY: it changes only a cache, and cannot fault.
     unsafe { ordered!("prefetch.global.L2 [{}];", in(reg64) address) }
 }
+
+/// Brings the line at `address` into this SM's L1.
+pub fn prefetch_near(address: u64) {
+    // SAFETY: it changes only a cache, and cannot fault.
+    unsafe { ordered!("prefetch.global.L1 [{}];", in(reg64) address) }
+}

@@ -4,6 +4,7 @@ use fmha_params::args::{Args, Memory};
 use fmha_params::divide;
 use fmha_params::schedule::Work;
 
+use crate::ptx::global;
 use crate::schedule::ThisWarp;
 
 pub mod converted;
@@ -36,8 +37,19 @@ impl KeyPlace {
         if pages.table == 0 {
             return Self { outer: work.kv_outer, token: work.key_offset + key };
         }
-        let row = pages.table + u64::from(work.kv_outer) * pages.table_stride;
         let (page, token) = divide(key, pages.size);
-        Self { outer: memory.read(row, page) as u32, token }
+        Self { outer: memory.read(table_row(args, work), page) as u32, token }
     }
+
+    /// Brings near the entry of the page table that [`of`](Self::of) will read for `key`, if there is one.
+    pub fn prefetch(args: &Args, work: &Work, key: u32) {
+        if args.pages.table != 0 && !work.seen.is_empty() {
+            let (page, _) = divide(key.min(work.seen.end - 1), args.pages.size);
+            global::prefetch_near(table_row(args, work) + 4 * u64::from(page));
+        }
+    }
+}
+
+fn table_row(args: &Args, work: &Work) -> u64 {
+    args.pages.table + u64::from(work.kv_outer) * args.pages.table_stride
 }

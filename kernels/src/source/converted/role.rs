@@ -4,6 +4,7 @@ use super::BlockCopier;
 use crate::ptx::{copy, shared, warp};
 use crate::ring::{Consumer, Ring};
 use crate::schedule::SharedWork;
+use crate::source::KeyPlace;
 use crate::source::pace::Pace;
 use crate::tile::Tile;
 
@@ -30,6 +31,11 @@ impl<const WARPS: u32> BlockCopier<'_, WARPS> {
             for block in work.blocks.start..work.blocks.end + AHEAD {
                 if block < work.blocks.end {
                     self.start(&work, block, starting.acquire().0);
+                    KeyPlace::prefetch(
+                        self.args,
+                        &work,
+                        (block + 1) * KEYS + self.warp * (KEYS / WARPS) + warp::lane(),
+                    );
                     if let (Some(pace), 0) = (pace, self.warp) {
                         pace.reach(&work, block);
                     }
