@@ -88,7 +88,6 @@ const SM100: &[Family] = &[
     Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::FOLDED.paired()),
     few(8, 32, 227),
     few(16, 32, 227),
-    few(32, 32, 227),
     Family::Combine,
     Family::Merge,
     Family::Append,

@@ -44,7 +44,7 @@ mod tests {
     #[test]
     fn the_entry_gets_its_bounds() {
         let finished = finish(".visible .entry sm90_combine_f16(\n) // why\n{\n\tret;\n}", VARIANT).unwrap();
-        assert_eq!(finished, ".visible .entry sm90_combine_f16(\n)\n.maxntid 128\n.minnctapersm 1\n{\nret;\n}\n");
+        assert_eq!(finished, ".visible .entry sm90_combine_f16(\n)\n.maxntid 128\n.minnctapersm 4\n{\nret;\n}\n");
     }
 
     #[test]
