@@ -120,7 +120,15 @@ impl Target {
 
 /// What turns a row's weighted sum into its result.
 pub fn normaliser(Totals { max, sum }: Totals, sink: f32) -> f32 {
-    if sum == 0.0 { 0.0 } else { math::reciprocal(sum + math::exp(sink - max)) }
+    if sum == 0.0 { 0.0 } else { inverse_denominator(sum, sink - max) }
+}
+
+/// `1 / (sum + exp(sink))`. Under a sink that dwarfs the sum this may be subnormal, which the fast instructions would
+/// flush although the output is not. A product keeps it.
+fn inverse_denominator(sum: f32, sink: f32) -> f32 {
+    let dwarfs = sink > 60.0;
+    let power = math::exp(if dwarfs { -0.5 * sink } else { sink });
+    if dwarfs { power * power } else { math::reciprocal(sum + power) }
 }
 
 /// Stores an accumulator in the [`Quad`](crate::fragment::Quad) layout, already scaled, from `first_column` on.

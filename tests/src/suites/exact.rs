@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
         suite.cases(&format!("rising_scores_{name}"), rising.map(|case| case.data(Data::Rising)));
         suite.test(&format!("same_bits_twice_{name}"), move |target| same_bits_twice(target, &case));
     }
+    suite.test("a_sink_that_dwarfs_the_scores", a_sink_that_dwarfs_the_scores);
     let huge = Case::dense(&[(3, 300)], 8, 128).data(Data::Huge(1.0)).with(|problem| problem.scale(0.75));
     let options = [
         huge.problem.sink(true),
@@ -146,6 +147,19 @@ fn same_rows(alone: &Image, batch: &Image, places: &[usize]) -> Outcome {
         let (own, all) = (alone.bits(operand), batch.bits(operand));
         let differs = places.iter().find(|&&place| all[place * own.len()..][..own.len()] != own);
         ensure!(differs.is_none(), "`{operand}` has other bits at place {differs:?} of a batch than alone");
+    }
+    Ok(())
+}
+
+/// From a sink of 88 on, one over the denominator is subnormal, while the output is not.
+fn a_sink_that_dwarfs_the_scores(target: &Target) -> Outcome {
+    const SINKS: [f32; 6] = [59.0, 61.0, 88.0, 92.0, 300.0, f32::INFINITY];
+    for splits in [1, 2] {
+        let case = Case::dense(&[(1, 300)], SINKS.len(), 64).data(Data::Probe);
+        let case = case.with(|problem| problem.sink(true).splits(splits));
+        let mut image = case.image()?;
+        image.set(Operand::Sink, &[], &SINKS);
+        target.check_image(&case, &image)?;
     }
     Ok(())
 }
