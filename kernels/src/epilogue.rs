@@ -111,6 +111,16 @@ impl Target {
         unsafe { global::store_if(column < self.channels, address, values.map(f32::to_bits)) }
     }
 
+    /// Applies the factor to four channels from `column` on, and stores them in the row's format.
+    pub fn store_four(&self, column: u32, sums: [f32; 4]) {
+        let values = sums.map(|sum| sum * self.factor);
+        if self.is_f32 {
+            self.store_f32(column, values)
+        } else {
+            self.store_packed::<2>(column, math::pack_all(&values))
+        }
+    }
+
     /// Stores packed pairs of channels from `column` on, which is a multiple of their number.
     pub fn store_packed<const N: usize>(&self, column: u32, pairs: [u32; N]) {
         // SAFETY: as for `store_f32`.
@@ -136,9 +146,13 @@ pub fn store_quad<const N: usize>(output: &[f32; N], targets: &[Target; 2], firs
     let in_quad = warp::lane() % 4;
     let pair = |group: usize, row: usize| [output[4 * group + 2 * row], output[4 * group + 2 * row + 1]];
     if targets[0].is_f32 {
-        for i in 0..N / 2 {
-            let (group, row) = (i / 2, i % 2);
-            targets[row].store_f32(first_column + 8 * group as u32 + 2 * in_quad, pair(group, row));
+        // Neighbours trade pairs, as 16 bytes a lane leave a busy SM a fifth faster than 8.
+        let column = first_column + in_quad % 2 * 8 + in_quad / 2 * 4;
+        for i in 0..N / 4 {
+            let (group, row) = (i / 2 * 2, i % 2);
+            let [left, right] = [group, group + 1].map(|group| pair(group, row).map(f32::to_bits));
+            let [[a, c], [b, d]] = [0, 1].map(|i| trade([left[i], right[i]], 1));
+            targets[row].store_f32(column + 8 * group as u32, [a, b, c, d].map(f32::from_bits));
         }
     } else {
         for i in 0..N / 8 {
@@ -166,11 +180,15 @@ pub fn stage_quad<const ROWS: u32, const DIM: u32, const N: usize>(
 /// Trades a pair from each of four column groups for one whole group, so that a lane stores 16 bytes at once.
 fn transpose_in_quad(mut words: [u32; 4]) -> [u32; 4] {
     for (bit, low) in [(1, 0), (1, 2), (2, 0), (2, 1)] {
-        let (is_upper, high) = (warp::lane() & bit != 0, low + bit as usize);
-        let (a, b) = (words[low], words[high]);
-        let received = warp::exchange(if is_upper { a } else { b }, bit);
-        words[low] = if is_upper { received } else { a };
-        words[high] = if is_upper { b } else { received };
+        let high = low + bit as usize;
+        [words[low], words[high]] = trade([words[low], words[high]], bit);
     }
     words
+}
+
+/// Of two lanes whose numbers differ in `bit`, the lower gets both first words and the upper both second ones.
+fn trade([first, second]: [u32; 2], bit: u32) -> [u32; 2] {
+    let is_upper = warp::lane() & bit != 0;
+    let received = warp::exchange(if is_upper { first } else { second }, bit);
+    [if is_upper { received } else { first }, if is_upper { second } else { received }]
 }

@@ -4,6 +4,7 @@ use core::fmt;
 
 use crate::few::Few;
 use crate::gathered::Gathering;
+use crate::schedule::Joining;
 use crate::sm100::{self, Form};
 use crate::{rowwise, sm80, sm90, wide};
 
@@ -229,16 +230,11 @@ impl Family {
             Self::Sm100Attention(tiling, form) => sm100::footprint(tiling, form),
             Self::Sm100Gathered => sm100::footprint(sm100::GATHERED, Form::FOLDED),
             Self::Few(few) => few.footprint(),
-            Self::Combine => Footprint { threads: 32 * COMBINE_WARPS, shared_bytes: 0, ctas_per_sm: 4 },
+            Self::Combine => Footprint { threads: Joining::THREADS, shared_bytes: 0, ctas_per_sm: 2 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
         }
     }
 }
-
-/// Warps in a CTA of the combine kernel.
-pub const COMBINE_WARPS: u32 = 4;
-/// Channels for each of them. The grid has a layer for every so many, or else one layer for whole rows.
-pub const COMBINE_COLUMNS: u32 = 128;
 
 /// One compiled kernel. It displays as the name of its entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

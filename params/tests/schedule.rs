@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use fmha_params::args::{Args, Batch, Memory};
 use fmha_params::mask::Mask;
-use fmha_params::schedule::{Order, Pieces, Schedule, Walk, Warp, Work};
+use fmha_params::schedule::{Joining, Order, Pieces, Schedule, TokenTile, Walk, Warp, Work};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -67,7 +67,7 @@ prop_compose! {
 fn args(schedule: Schedule, batch: Batch, mask: Mask) -> Args {
     let (sequences, token_tiles) = match batch.cu_seqlens_q {
         0 => (batch.size, batch.q_tokens.div_ceil(schedule.tile_tokens)),
-        _ => (1, batch.q_tokens / schedule.tile_tokens + batch.size),
+        _ => (1, TokenTile::ragged_count(batch.size, batch.q_tokens, schedule.tile_tokens)),
     };
     Args { batch, mask, schedule: Schedule { sequences, token_tiles, ..schedule }, ..Args::default() }
 }
@@ -146,5 +146,36 @@ proptest! {
             prop_assert!(work.token + work.tokens <= 40 && work.tokens <= schedule.tile_tokens && work.seen.end <= 50);
             prop_assert!(work.slot == Work::WHOLE || args.schedule.piece_row_at(work.slot + 1, 0) <= args.schedule.workspace_bytes());
         }
+    }
+
+    #[test]
+    fn every_channel_of_every_piece_is_joined_once(
+        (token_tiles, piece_rows) in (1..4u32, 1..30u32),
+        (eights, cuts, missing) in (1..65u32, 2..70u32, 0..9u32),
+    ) {
+        let (piece_dim, count) = (8 * eights, cuts.saturating_sub(missing));
+        let one_tile = Schedule { sequences: 1, head_tiles: 1, ..Schedule::default() };
+        let joining = Joining::new(&Schedule { cuts, token_tiles, piece_rows, piece_dim, ..one_tile });
+        let fours = if joining.is_wide { Joining::WIDE } else { Joining::NARROW } / 4;
+        let mut stored = vec![0; (token_tiles * piece_rows * piece_dim / 4) as usize];
+        for (cta, thread) in (0..joining.ctas()).flat_map(|cta| (0..Joining::THREADS).map(move |thread| (cta, thread))) {
+            let portion = joining.portion(cta, thread);
+            if !portion.stores {
+                continue;
+            }
+            let mut joined = 0;
+            for other in (thread..thread / 32 * 32 + 32).step_by(joining.lanes() as usize) {
+                let other = joining.portion(cta, other);
+                let pieces = joining.pieces(other, count);
+                prop_assert_eq!((other.row, other.column), (portion.row, portion.column));
+                prop_assert!(pieces.is_empty() || pieces.start == joined);
+                joined += pieces.len();
+            }
+            prop_assert_eq!(joined, count);
+            for column in (0..fours).map(|four| portion.column + four * joining.stride()).filter(|at| *at < piece_dim) {
+                stored[((portion.row * piece_dim + column) / 4) as usize] += 1;
+            }
+        }
+        prop_assert!(stored.iter().all(|times| *times == 1));
     }
 }

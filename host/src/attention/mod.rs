@@ -7,8 +7,8 @@ pub(crate) mod schedule;
 
 use fmha_params::args::Args;
 use fmha_params::mask::Mask as DeviceMask;
-use fmha_params::schedule::{Order, Schedule};
-use fmha_params::variant::{COMBINE_COLUMNS, COMBINE_WARPS, Family, Tiling, Variant};
+use fmha_params::schedule::{Joining, Order, Schedule};
+use fmha_params::variant::{Family, Tiling, Variant};
 
 use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::lowering::{Lowering, Target};
@@ -95,14 +95,10 @@ pub(crate) unsafe fn launch_combine(
     if !args.schedule.is_split() {
         return Ok(());
     }
-    let ctas = (args.schedule.tiles() * args.schedule.piece_rows).div_ceil(COMBINE_WARPS);
-    let mut launch = Launch::of(Variant { family: Family::Combine, ..attention }, ctas);
-    // Its time is the latency of its loads. Few pieces leave a warp the registers to load a whole row at once.
-    let Schedule { order, cuts, .. } = args.schedule;
-    let pieces = if order == Order::Line { cuts.div_ceil(args.schedule.all_token_tiles()) } else { cuts };
-    launch.grid[1] = if pieces <= 4 { 1 } else { args.v.dim.div_ceil(COMBINE_COLUMNS) };
+    let mut joining = Joining::new(&args.schedule);
+    let launch = Launch::of(Variant { family: Family::Combine, ..attention }, joining.ctas());
     // SAFETY: it touches only what the attention kernel may.
-    unsafe { queue.launch(&kernels[1], &launch, &[parameter(args)]) }
+    unsafe { queue.launch(&kernels[1], &launch, &[parameter(args), parameter(&mut joining)]) }
 }
 
 /// A number past `u32` is as good as unbounded.

@@ -1,7 +1,7 @@
 //! Decides how a call is cut into tiles, and how those are dealt to CTAs.
 
 use fmha_params::args::run_rows;
-use fmha_params::schedule::{Order, Schedule};
+use fmha_params::schedule::{Order, Schedule, TokenTile};
 use fmha_params::variant::{Family, Tiling};
 
 use super::{device_mask, most_keys, query_extents, saturate};
@@ -108,7 +108,7 @@ fn whole_tiles(problem: &Problem, tiling: Tiling) -> Schedule {
         head_tiles,
         token_tiles: match problem.queries {
             Queries::Dense { .. } => tokens.div_ceil(tile_tokens),
-            Queries::Ragged { batch, .. } => tokens / tile_tokens + saturate(batch),
+            Queries::Ragged { batch, .. } => TokenTile::ragged_count(saturate(batch), tokens, tile_tokens),
         },
         sequences,
         section: 1,

@@ -4,9 +4,11 @@
 //! group). CTAs take either whole tiles in turn, or equal shares of the line that all tiles' key blocks make when laid
 //! end to end. A tile that several CTAs share is left in the workspace as *pieces*, which the combine kernel joins.
 
+mod joining;
 mod tile;
 mod walk;
 
+pub use joining::{Joining, Portion};
 pub use tile::{Call, TokenTile};
 pub use walk::{Walk, Warp};
 
@@ -77,6 +79,8 @@ pub struct Pieces {
 impl Schedule {
     /// The bytes at the start of the workspace that must be zero in [`Order::Tickets`].
     pub const COUNTER_BYTES: u64 = 16;
+    /// The rows of pieces start on such boundaries: stores that fill L2's sectors by halves take half as long again.
+    const ROW_ALIGNMENT: u32 = 64;
 
     /// All token tiles of the call.
     pub fn all_token_tiles(&self) -> u32 {
@@ -129,11 +133,11 @@ impl Schedule {
     }
 
     fn table_bytes(&self) -> u64 {
-        Self::COUNTER_BYTES + (8 * u64::from(self.tiles())).next_multiple_of(16)
+        (Self::COUNTER_BYTES + 8 * u64::from(self.tiles())).next_multiple_of(Self::ROW_ALIGNMENT.into())
     }
 
     fn piece_row_bytes(&self) -> u64 {
-        4 * u64::from(self.piece_dim + 4)
+        (4 * (self.piece_dim + 2)).next_multiple_of(Self::ROW_ALIGNMENT).into()
     }
 }
 

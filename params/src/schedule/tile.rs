@@ -16,20 +16,28 @@ pub struct TokenTile {
 }
 
 impl TokenTile {
-    /// Token tile number `index`.
+    /// How many numbers the first `sequences` of a ragged batch take, if they have `tokens` in tiles of `size`.
     ///
-    /// A ragged sequence's tiles start at number `first_token / tile_tokens + sequence`. That leaves each sequence
-    /// enough numbers and at most one spare, and can be searched without a pass over the batch.
-    /// Tiles of one token need no spare, and have the numbers of their tokens.
+    /// That leaves each sequence enough numbers and at most one spare, and can be searched without a pass over the
+    /// batch. Tiles of one token need no spare, and have the numbers of their tokens.
+    pub fn ragged_count(sequences: u32, tokens: u32, size: u32) -> u32 {
+        divide(tokens, size).0 + if size == 1 { 0 } else { sequences }
+    }
+
+    /// Token tile number `index`.
     pub fn new(args: &Args, index: u32, memory: impl Memory) -> Self {
         let (batch, size) = (&args.batch, args.schedule.tile_tokens);
+        // Decode waits for every division.
+        if batch.cu_seqlens_q == 0 && args.schedule.token_tiles == 1 {
+            let all = Span::new(0, batch.q_tokens);
+            return Self { sequence: index, queries: all, tokens: all };
+        }
         let (sequence, first_tile) = if batch.cu_seqlens_q == 0 {
             let sequence = divide(index, args.schedule.token_tiles).0;
             (sequence, sequence * args.schedule.token_tiles)
         } else {
             let first_tile = |sequence| {
-                divide(memory.read_clamped(batch.cu_seqlens_q, sequence, batch.q_tokens), size).0
-                    + if size == 1 { 0 } else { sequence }
+                Self::ragged_count(sequence, memory.read_clamped(batch.cu_seqlens_q, sequence, batch.q_tokens), size)
             };
             let mut candidates = Span::new(0, batch.size);
             while candidates.len() > 1 {

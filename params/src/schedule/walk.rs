@@ -95,12 +95,17 @@ impl Walk {
         if tile >= schedule.tiles() {
             return None;
         }
-        // Sections are counted from the end, so that only the first can be short.
-        let (later_sections, _) = divide(schedule.tiles() - 1 - tile, schedule.section * schedule.token_tiles);
-        let end_column = schedule.sequences * schedule.head_tiles - later_sections * schedule.section;
-        let first_column = end_column.saturating_sub(schedule.section);
-        let (from_last, column) = divide(tile - first_column * schedule.token_tiles, end_column - first_column);
-        let (sequence, head_tile) = divide(first_column + column, schedule.head_tiles);
+        let (from_last, column) = if schedule.token_tiles == 1 {
+            (0, tile)
+        } else {
+            // Sections are counted from the end, so that only the first can be short.
+            let (later_sections, _) = divide(schedule.tiles() - 1 - tile, schedule.section * schedule.token_tiles);
+            let end_column = schedule.sequences * schedule.head_tiles - later_sections * schedule.section;
+            let first_column = end_column.saturating_sub(schedule.section);
+            let (from_last, column) = divide(tile - first_column * schedule.token_tiles, end_column - first_column);
+            (from_last, first_column + column)
+        };
+        let (sequence, head_tile) = divide(column, schedule.head_tiles);
         Some(Place { token_tile: (sequence + 1) * schedule.token_tiles - 1 - from_last, head_tile, cut })
     }
 
@@ -122,16 +127,16 @@ impl Walk {
             let work = call.work(&TokenTile::new(args, index.min(tiles - 1), warp), 0, keys, warp);
             if index < tiles { work.blocks.len() } else { 0 }
         };
-        let first_blocks = blocks_from(0);
-        let (mut total, mut first) = (first_blocks, W::LANES);
-        while first < tiles {
-            total += blocks_from(first);
-            first += W::LANES;
+        // From the end, so that the first tiles' blocks are at hand for the search.
+        let (mut total, mut blocks, mut first) = (0, 0, tiles.next_multiple_of(W::LANES));
+        while first > 0 {
+            first -= W::LANES;
+            blocks = blocks_from(first);
+            total += blocks;
         }
         self.share_blocks = divide(warp.sum(total).saturating_sub(1), args.schedule.cuts).0 + 1;
 
         let share_start = divide(self.cta, args.schedule.head_tiles).0 * self.share_blocks;
-        let mut blocks = first_blocks;
         self.next = 0;
         loop {
             let passed = self.position + warp.running_sum(blocks) <= share_start;

@@ -1,0 +1,93 @@
+//! How the rows of pieces are dealt to the threads of the combine kernel.
+
+use super::{Order, Schedule};
+use crate::Span;
+
+/// That kernel's time is the latency of its loads. So a thread asks for all that it needs at once, and a row of many
+/// pieces is shared by several *groups* of a warp's lanes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Joining {
+    /// Whether a thread takes [`Self::WIDE`] channels rather than [`Self::NARROW`], as there are many rows.
+    pub is_wide: bool,
+    /// The threads of a group that take one row are 2 to this power.
+    width: u32,
+    /// The groups of a warp are 2 to this power.
+    groups: u32,
+    rows: u32,
+}
+
+/// What one thread joins.
+#[derive(Clone, Copy, Debug)]
+pub struct Portion {
+    /// Counted through all tiles. The threads that fill the last CTA repeat the last row, and store nothing.
+    pub row: u32,
+    /// Its first four channels start here, and may lie past the row's end.
+    pub column: u32,
+    /// Whether it stores what the groups have joined.
+    pub stores: bool,
+    group: u32,
+}
+
+impl Joining {
+    /// Threads in a CTA.
+    pub const THREADS: u32 = 256;
+    /// Pieces that a thread loads at once.
+    pub const BATCH: u32 = 4;
+    /// The channels of a thread.
+    pub const NARROW: u32 = 4;
+    /// The same, in a call with many rows.
+    pub const WIDE: u32 = 16;
+    const MOST_GROUPS: u32 = 8;
+    /// About one for each SM. More take long to start, and leave the next kernel no room.
+    const MOST_NARROW_CTAS: u64 = 128;
+
+    /// For a schedule that cuts tiles.
+    pub fn new(schedule: &Schedule) -> Self {
+        let Schedule { order, cuts, piece_dim, .. } = *schedule;
+        let pieces = if order == Order::Line { cuts.div_ceil(schedule.all_token_tiles()) } else { cuts };
+        let with = |channels: u32| Self {
+            is_wide: channels == Self::WIDE,
+            width: piece_dim.div_ceil(channels).next_power_of_two().ilog2(),
+            groups: pieces.div_ceil(Self::BATCH).min(Self::MOST_GROUPS).next_power_of_two().ilog2(),
+            rows: schedule.tiles() * schedule.piece_rows,
+        };
+        let narrow = with(Self::NARROW);
+        if narrow.threads() <= Self::MOST_NARROW_CTAS * u64::from(Self::THREADS) { narrow } else { with(Self::WIDE) }
+    }
+
+    /// The CTAs to launch.
+    pub fn ctas(self) -> u32 {
+        self.threads().div_ceil(Self::THREADS.into()) as u32
+    }
+
+    /// The lanes in a group.
+    pub fn lanes(self) -> u32 {
+        32 >> self.groups
+    }
+
+    /// The distance from four of a thread's channels to its next four.
+    pub fn stride(self) -> u32 {
+        4 << self.width
+    }
+
+    /// The portion of one thread.
+    pub fn portion(self, cta: u32, thread: u32) -> Portion {
+        let warp = u64::from(cta) * u64::from(Self::THREADS / 32) + u64::from(thread / 32);
+        let index = warp * u64::from(self.lanes()) + u64::from(thread & (self.lanes() - 1));
+        let (row, group) = ((index >> self.width) as u32, (thread % 32) >> (5 - self.groups));
+        let column = (4 * index) as u32 & (self.stride() - 1);
+        Portion { row: row.min(self.rows - 1), column, stores: (row < self.rows) & (group == 0), group }
+    }
+
+    /// Which of a row's `count` pieces a `portion` takes. Spare groups get none, so the order of the sums does not
+    /// depend on how many there are, and a batch-invariant call stays so.
+    pub fn pieces(self, portion: Portion, count: u32) -> Span {
+        let each = ((count.saturating_sub(1) / Self::BATCH >> self.groups) + 1) * Self::BATCH;
+        Span::new(portion.group * each, count.min((portion.group + 1) * each))
+    }
+
+    fn threads(self) -> u64 {
+        u64::from(self.rows) << (self.width + self.groups)
+    }
+}
