@@ -1,11 +1,12 @@
 //! Operations with sizes at the limits of the integers are accepted or refused: no panic, and no memory for their size.
+//! What is accepted can be launched.
 
 mod common;
 
-use fmha::{Append, Arch, DType, Error, Format, Keys, Mask, Merge, Pool, Problem, Queries, Selection, limits};
+use fmha::{Append, Arch, DType, Error, Format, Keys, Mask, Merge, Operand, Pool, Problem, Queries, Selection, limits};
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestCaseResult};
 
 /// Runs a support query, which checks an operation and chooses its kernels, within a fixed amount of memory.
 fn frugally(query: impl FnOnce() -> fmha::Result<()>) -> fmha::Result<()> {
@@ -58,27 +59,62 @@ fn keys() -> impl Strategy<Value = (Keys, Mask)> {
     })
 }
 
+/// Mostly valid in all but its sizes.
+fn problem() -> impl Strategy<Value = Problem> {
+    const OPTIONS: [fn(Problem) -> Problem; 9] = [
+        |problem| problem.kv_heads(1),
+        |problem| problem.batch_invariant(true),
+        |problem| problem.k_as_v(true),
+        |problem| problem.transposed_v(true),
+        |problem| problem.format(Format::Fp8),
+        |problem| problem.kv_lens(true),
+        |problem| problem.unnormalised(true),
+        |problem| problem.sink(true).row_max(true),
+        |problem| problem.inverse_rope(limits::INDEX),
+    ];
+    let chosen = [0.5, 0.5, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1].map(proptest::bool::weighted);
+    let (heads, splits) = (prop_oneof![1..=128_usize, size()], proptest::option::weighted(0.2, size()));
+    (queries(), keys(), heads, dim(), splits, chosen).prop_map(|(queries, (keys, mask), heads, dim, splits, chosen)| {
+        let problem = Problem::new(DType::Bf16, heads, dim, queries, keys).mask(mask).splits(splits);
+        OPTIONS.iter().zip(chosen).fold(problem, |problem, (option, on)| if on { option(problem) } else { problem })
+    })
+}
+
+/// Captures a run on the simulator, which checks tensor maps and launches as the driver does, and touches no memory.
+/// Only a tensor that no address space could hold may be refused.
+fn is_launchable(arch: Arch, plan: impl FnOnce(&fmha::Device) -> fmha::Result<fmha::Plan>) -> TestCaseResult {
+    let device = fmha::Simulator::new(arch).sm_count(132).open()?;
+    let (plan, stream, mut tensors) = (plan(&device)?, device.stream()?, fmha::RawTensors::new());
+    for layout in plan.layouts() {
+        tensors.address(layout.operand(), 1 << 20);
+        // Packed, the rows of a transposed V and pages of 584-byte rows may be misaligned.
+        let strides = match (layout.operand(), layout.shape()) {
+            (Operand::V, &[_, b, c, d]) => [b * c, c, 1].map(|rows| rows * d.next_multiple_of(16)),
+            (Operand::K | Operand::ExtraK, &[_, rows, 1, 584]) => [(584 * rows).next_multiple_of(16), 584, 584],
+            _ => continue,
+        };
+        tensors.strides(layout.operand(), &[&strides[..], &[1]].concat());
+    }
+    // SAFETY: the graph is never launched.
+    match stream.capture(|| unsafe { plan.run_raw(stream.as_raw(), &tensors) }) {
+        Ok(_) | Err(Error::Tensor { fault: fmha::TensorFault::Unaddressable, .. }) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 10_000,
+        cases: 30_000,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
 
     #[test]
-    fn attention_of_any_size(
-        queries in queries(),
-        (keys, mask) in keys(),
-        (heads, dim) in (prop_oneof![1..=128_usize, size()], dim()),
-        splits in proptest::option::weighted(0.2, size()),
-        (one_kv_head, batch_invariant) in any::<(bool, bool)>(),
-        arch in select(Arch::ALL),
-    ) {
-        let problem = Problem::new(DType::Bf16, heads, dim, queries, keys).mask(mask).splits(splits);
-        let problem = if one_kv_head { problem.kv_heads(1) } else { problem }.batch_invariant(batch_invariant);
+    fn attention_of_any_size(problem in problem(), arch in select(Arch::ALL)) {
         if frugally(|| problem.support(arch)).is_ok() {
-            prop_assert!(queries.tokens() as u128 * heads as u128 <= limits::ROWS as u128);
+            prop_assert!(problem.queries.tokens() as u128 * problem.heads as u128 <= limits::ROWS as u128);
+            is_launchable(arch, |device| problem.plan(device))?;
         }
     }
 
@@ -87,9 +123,17 @@ proptest! {
         [a, b, tokens, heads] in [size(), size(), size(), size()],
         (dim, format, arch) in (dim(), format(), select(Arch::ALL)),
     ) {
-        let merge = frugally(|| Merge::new(DType::F16, a, tokens, heads, dim).support(arch));
-        let append = frugally(|| Append::new(DType::Bf16, tokens, heads, dim, a, b).format(format).support(arch));
-        prop_assert!(merge.or(append).is_err() || tokens as u128 * heads as u128 <= limits::ROWS as u128);
+        let rows_fit = tokens as u128 * heads as u128 <= limits::ROWS as u128;
+        let merge = Merge::new(DType::F16, a, tokens, heads, dim);
+        if frugally(|| merge.support(arch)).is_ok() {
+            prop_assert!(rows_fit);
+            is_launchable(arch, |device| merge.plan(device))?;
+        }
+        let append = Append::new(DType::Bf16, tokens, heads, dim, a, b).format(format);
+        if frugally(|| append.support(arch)).is_ok() {
+            prop_assert!(rows_fit);
+            is_launchable(arch, |device| append.plan(device))?;
+        }
     }
 }
 

@@ -98,21 +98,15 @@ impl Gpu {
         self.global.fill(address, byte, len)
     }
 
+    /// Checks a launch as the driver does when it is captured, and runs nothing.
+    pub fn check_launch(&self, module: &Module, entry: &str, launch: Launch, params: &[&[u8]]) -> Result {
+        self.grid(module, entry, launch, params).map(drop)
+    }
+
     /// Runs `entry` to its end, or to the first broken rule. `params` holds the bytes of each parameter.
     pub fn launch(&mut self, module: &Module, entry: &str, launch: Launch, params: &[&[u8]]) -> Result {
-        let (arch, target) = (self.arch, module.target.as_str());
-        ensure!(arch.runs(target), Launch, "{arch:?} does not run code for `{target}`");
-        let program = module.entries.get(entry).ok_or_else(|| fault!(Launch, "the module has no entry `{entry}`"))?;
-        let launch = launch.checked(arch, program).map_err(|fault| fault.with(format_args!("launching {entry}")))?;
-        let grid = Grid {
-            program,
-            launch,
-            params: pack(program, params)?,
-            register_limit: register_limit(program),
-            seed: self.seed,
-            check_fences: self.check_fences,
-        };
-        let clusters: [u32; 3] = std::array::from_fn(|axis| launch.grid[axis] / launch.cluster[axis]);
+        let grid = self.grid(module, entry, launch, params)?;
+        let clusters: [u32; 3] = std::array::from_fn(|axis| grid.launch.grid[axis] / grid.launch.cluster[axis]);
         let mut order: Vec<u64> = (0..volume(clusters)).collect();
         let mut random = Random(self.seed);
         while !order.is_empty() {
@@ -120,6 +114,20 @@ impl Gpu {
             Cluster::new(&grid, &mut self.global, unravel(next, clusters)).run(&mut random)?;
         }
         Ok(())
+    }
+
+    fn grid<'a>(&self, module: &'a Module, entry: &str, launch: Launch, params: &[&[u8]]) -> Result<Grid<'a>> {
+        let (arch, target) = (self.arch, module.target.as_str());
+        ensure!(arch.runs(target), Launch, "{arch:?} does not run code for `{target}`");
+        let program = module.entries.get(entry).ok_or_else(|| fault!(Launch, "the module has no entry `{entry}`"))?;
+        Ok(Grid {
+            program,
+            launch: launch.checked(arch, program).map_err(|fault| fault.with(format_args!("launching {entry}")))?,
+            params: pack(program, params)?,
+            register_limit: register_limit(program),
+            seed: self.seed,
+            check_fences: self.check_fences,
+        })
     }
 }
 

@@ -155,8 +155,11 @@ impl Driver for Sim {
         let &Launch { grid, threads, cluster, shared_bytes, programmatic } = launch;
         let launch =
             fmha_sim::Launch { grid, block: [threads, 1, 1], cluster: [cluster, 1, 1], shared_bytes, programmatic };
+        let mut state = self.state();
+        let (name, module) = &state.functions[function];
+        state.gpu.check_launch(module, name, launch, params).map_err(report)?;
         let params = params.iter().map(|bytes| bytes.to_vec()).collect();
-        self.state().enqueue(stream, Command::Launch { function, launch, params })
+        state.enqueue(stream, Command::Launch { function, launch, params })
     }
 
     unsafe fn zero(&self, stream: usize, address: u64, bytes: usize) -> Result<()> {

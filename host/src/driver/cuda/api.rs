@@ -85,6 +85,7 @@ macro_rules! api {
 
 api! {
     cuInit(u32);
+    cuDriverGetVersion(*mut c_int);
     cuGetErrorString(u32, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);

@@ -5,12 +5,14 @@ use std::ffi::CStr;
 use std::sync::{Mutex, PoisonError};
 
 use super::api::{self, Api, call, query};
+use super::version::Version;
 use crate::Result;
 use crate::driver::{ContextId, Driver, Properties};
 
 pub(crate) struct Cuda {
     pub(super) api: &'static Api,
     pub(super) properties: Properties,
+    pub(super) version: Version,
     #[cfg(feature = "cust")]
     pub(super) ordinal: std::ffi::c_int,
     pub(super) modules: Mutex<Vec<usize>>,
@@ -50,6 +52,8 @@ impl Cuda {
         Ok(Self {
             api,
             properties,
+            // SAFETY: it has no preconditions.
+            version: Version(unsafe { query!(api, cuDriverGetVersion()) }?),
             #[cfg(feature = "cust")]
             ordinal,
             modules: Mutex::default(),

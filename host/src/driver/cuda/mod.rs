@@ -2,6 +2,7 @@
 
 pub(crate) mod api;
 mod context;
+mod version;
 
 use std::ffi::CString;
 use std::ptr;
@@ -63,6 +64,7 @@ impl Driver for Cuda {
     }
 
     fn load(&self, kernel: Record) -> Result<usize> {
+        self.version.require_for(kernel.arch)?;
         // A cubin runs within its major version only; on later GPUs the driver compiles the sm_80 PTX.
         let compile = kernel.arch == Arch::Sm80 && self.properties.compute_capability.0 != 8;
         let mut image = if compile { kernel.ptx()?.into_bytes() } else { kernel.cubin()? };
@@ -125,7 +127,8 @@ impl Driver for Cuda {
             LaunchAttribute::new(api::LAUNCH_CLUSTER_DIMENSION, &[launch.cluster, 1, 1]),
             LaunchAttribute::new(api::LAUNCH_PROGRAMMATIC_SERIALIZATION, &[1]),
         ];
-        let attributes = &attributes[usize::from(launch.cluster == 1)..1 + usize::from(launch.programmatic)];
+        let overlaps = launch.programmatic && self.version.overlaps_launches();
+        let attributes = &attributes[usize::from(launch.cluster == 1)..1 + usize::from(overlaps)];
         let config = LaunchConfig {
             grid: launch.grid,
             block: [launch.threads, 1, 1],
