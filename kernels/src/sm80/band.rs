@@ -47,16 +47,19 @@ impl Band {
             }
             let [true, is_visible, is_unmasked, _] = spans.contain(block) else { return band };
             let keys = pipeline.keys(block);
+            // Packed, the weights leave registers for converting V.
+            let mut weights = [[0; _]; _];
             if is_visible {
                 let mut scores = products::scores(Pipeline::queries(), band.first_row(), keys);
                 band.adjust(args, &mut scores, work, block, is_unmasked);
                 band.observe(args, &mut scores);
-                // Packed, the weights leave registers for converting V.
-                let mut weights = band.weigh(args, scores);
+                weights = band.weigh(args, scores);
                 weights.iter_mut().for_each(pin);
-                band.accumulate(weights, pipeline.values(block));
-            } else {
-                pipeline.values(block);
+            }
+            let values = pipeline.values(block);
+            // Asked afresh, or the compiler would copy the barrier before it into both arms of the first branch.
+            if let [_, true, ..] = spans.contain(block) {
+                band.accumulate(weights, values);
             }
             block += 1;
         }
@@ -74,14 +77,15 @@ impl Band {
     }
 
     /// The tile's blocks; those of which the warp's rows see something; those of which they see everything; and the
-    /// plain ones, which need nothing but the two products and the softmax.
+    /// plain ones, which need nothing but the two products and the softmax in any warp.
     fn blocks(&self, args: &Args, work: &Work, pipeline: &Pipeline) -> [Span; 4] {
         let (first, heads) = (self.first_row(), args.schedule.tile_heads);
         let tokens = Span::new(first / heads, (first + PLAN.warp_rows).div_ceil(heads).min(work.tokens));
-        let (unmasked, even) = (work.view.unmasked_blocks(tokens, KEYS), pipeline.plain_blocks(work));
-        let plain = Span::new(unmasked.start.max(even.start), unmasked.end.min(even.end));
+        let [unmasked, for_all] = [tokens, Span::new(0, work.tokens)].map(|it| work.view.unmasked_blocks(it, KEYS));
+        let even = pipeline.plain_blocks(work);
+        let plain = Span::new(for_all.start.max(even.start), for_all.end.min(even.end));
         let visible = if tokens.is_empty() { Span::default() } else { work.view.blocks(tokens, KEYS) };
-        [work.blocks, visible, unmasked, if tokens.is_empty() | args.units.explicit { Span::default() } else { plain }]
+        [work.blocks, visible, unmasked, if args.units.explicit { Span::default() } else { plain }]
     }
 
     /// Applies the rarely used parts of scoring, and the mask.

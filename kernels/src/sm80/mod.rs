@@ -77,6 +77,8 @@ fn share_next(args: &Args, warp: u32, work: SharedWork) {
 
 /// The products leave no register for the walk.
 fn save(walk: Walk) {
+    // Every lane has read the old progress.
+    warp::sync();
     shared::store_words_if(true, shared::base() + PLAN.progress, walk.progress());
     warp::sync();
 }

@@ -18,7 +18,7 @@ const BUFFERS: u32 = 2 * TILING.stages;
 
 type Copier<'a> = BlockCopier<'a, { PLAN.warps }>;
 
-/// One warp's end of it. All warps must make the same calls.
+/// One warp's end of it. All warps must make the same calls from the same places, as their barriers demand.
 pub struct Pipeline<'a> {
     args: &'a Args,
     warp: u32,
