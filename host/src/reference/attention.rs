@@ -125,9 +125,8 @@ impl Reference<'_> {
             return self.read(V, VScale, key, kv_head, into);
         }
         let (scale, [sequence, j]) = (self.views[VScale].float_or(1.0, &[kv_head]), key.place);
-        for (channel, value) in into.iter_mut().enumerate() {
-            *value = scale * self.views[V].float(&[sequence, kv_head, channel, j]);
-        }
+        self.views[V].floats_along(2, &[sequence, kv_head, 0, j], into);
+        into.iter_mut().for_each(|value| *value *= scale);
     }
 
     fn read(&self, tensor: Operand, scale: Operand, key: Key, kv_head: usize, into: &mut [f64]) {

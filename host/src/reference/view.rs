@@ -109,9 +109,18 @@ impl View<'_> {
     pub fn floats(&self, index: &[usize], into: &mut [f64]) {
         decode(self.layout.dtype(), self.bytes(index), into);
     }
+
+    /// The same for entries that follow each other in `dimension`.
+    pub fn floats_along(&self, dimension: usize, index: &[usize], into: &mut [f64]) {
+        let (bytes, stride) = (self.bytes(index), self.tensor.strides[dimension] as usize);
+        for (n, value) in into.iter_mut().enumerate() {
+            decode(self.layout.dtype(), &bytes[n * stride..], slice::from_mut(value));
+        }
+    }
 }
 
 /// Fills `into` from the start of `bytes`.
+#[inline]
 pub(super) fn decode(dtype: DType, bytes: &[u8], into: &mut [f64]) {
     fn each<const N: usize>(bytes: &[u8], into: &mut [f64], decode: impl Fn([u8; N]) -> f64) {
         let elements = &bytes.as_chunks().0[..into.len()];
@@ -124,7 +133,7 @@ pub(super) fn decode(dtype: DType, bytes: &[u8], into: &mut [f64]) {
     static F16: LazyLock<Vec<f32>> = LazyLock::new(|| (0..=u16::MAX).map(|bits| f16::from_bits(bits).into()).collect());
     static E4M3: LazyLock<Vec<f32>> = LazyLock::new(|| (0..=u8::MAX).map(|byte| from_e4m3(byte) as f32).collect());
     match dtype {
-        DType::Bf16 => each(bytes, into, |[low, high]| f32::from_le_bytes([0, 0, low, high]).into()),
+        DType::Bf16 => each(bytes, into, |bits| f32::from_bits(u32::from(u16::from_le_bytes(bits)) << 16).into()),
         DType::F16 => look_up::<2>(bytes, into, &F16),
         DType::F32 => each(bytes, into, |bits| f32::from_le_bytes(bits).into()),
         DType::I32 => each(bytes, into, |bits| i32::from_le_bytes(bits).into()),

@@ -170,7 +170,7 @@ impl Filler<'_> {
             if !problem.k_as_v {
                 let v = data.row(seed, V, [first_sequence + sequence, j, head], problem.v_dim);
                 if problem.transposed_v {
-                    v.chunks(1).enumerate().for_each(|(c, value)| self.image.set(V, &[sequence, head, c, j], value));
+                    self.image.set_column(V, &[sequence, head, 0, j], &v);
                 } else {
                     self.image.set(V, &at, &v);
                 }

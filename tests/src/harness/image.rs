@@ -35,7 +35,8 @@ impl Tensor {
         (self.offset + element) * self.layout.dtype().size()
     }
 
-    fn row(&self, index: &[usize]) -> Range<usize> {
+    /// The bytes of a row in its block.
+    pub fn row(&self, index: &[usize]) -> Range<usize> {
         let (start, shape) = (self.at(index), self.layout.shape());
         start..start + shape[shape.len() - 1] * self.layout.dtype().size()
     }
@@ -120,6 +121,16 @@ impl Image {
     /// Sets consecutive elements, rounded to the tensor's type. Bytes are e4m3.
     pub fn set(&mut self, operand: Operand, index: &[usize], values: &[f32]) {
         encode(self.layout(operand).dtype(), values, self.bytes_mut(operand, index));
+    }
+
+    /// The same for elements that follow each other in the last dimension but one.
+    pub fn set_column(&mut self, operand: Operand, index: &[usize], values: &[f32]) {
+        let Tensor { layout, strides, .. } = self.tensor(operand);
+        let (dtype, size) = (layout.dtype(), layout.dtype().size());
+        let (step, mut packed) = (strides[strides.len() - 2] * size, vec![0; values.len() * size]);
+        encode(dtype, values, &mut packed);
+        let bytes = self.bytes_mut(operand, index);
+        packed.chunks(size).enumerate().for_each(|(n, element)| bytes[n * step..][..size].copy_from_slice(element));
     }
 
     pub fn set_ints(&mut self, operand: Operand, index: &[usize], values: &[i32]) {
@@ -211,11 +222,17 @@ pub(super) fn encode(dtype: DType, values: &[f32], bytes: &mut [u8]) {
     static E4M3: LazyLock<Vec<u8>> =
         LazyLock::new(|| (0..1 << 16).map(|bits| F8E4M3::from_f32(f32::from_bits(bits << 16)).to_bits()).collect());
     match dtype {
-        DType::Bf16 => store(values, bytes, |value| bf16::from_f32(value).to_le_bytes()),
+        DType::Bf16 => store(values, bytes, |value| to_bf16(value).to_le_bytes()),
         DType::F16 => store(values, bytes, |value| f16::from_f32(value).to_le_bytes()),
         DType::U8 => store(values, bytes, |value| [E4M3[value.to_bits() as usize >> 16]]),
         _ => store(values, bytes, f32::to_le_bytes),
     }
+}
+
+/// Rounds to the nearest, ties to even. `bf16::from_f32` does so with a branch that random values make slow.
+fn to_bf16(value: f32) -> u16 {
+    let bits = if value.is_nan() { f32::NAN } else { value }.to_bits();
+    ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }
 
 fn store<T: Copy, const N: usize>(values: &[T], bytes: &mut [u8], encode: impl Fn(T) -> [u8; N]) {

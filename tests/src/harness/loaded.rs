@@ -1,5 +1,7 @@
 //! An image in device memory, between guard bands.
 
+use std::borrow::Cow;
+
 use fmha::{Buffer, Device, Operand, Plan, RawTensors, Tensors};
 
 use super::image::{self, POISON};
@@ -71,13 +73,14 @@ impl Loaded {
             }
         }
         let result = self.image.with_blocks(blocks);
-        let mut allowed = self.image.clone();
         for tensor in &result.tensors {
-            let (operand, block) = (tensor.layout.operand(), tensor.block);
+            let (operand, found) = (tensor.layout.operand(), &result.blocks[tensor.block]);
+            let mut allowed = Cow::Borrowed(&self.image.blocks[tensor.block][..]);
             if tensor.layout.is_written() {
-                allowed.copy_rows(operand, &result, |_| {});
+                let rows = result.rows(operand).map(|index| tensor.row(&index));
+                rows.for_each(|row| allowed.to_mut()[row.clone()].copy_from_slice(&found[row]));
             }
-            let changed = first_difference(&allowed.blocks[block], &result.blocks[block]);
+            let changed = first_difference(&allowed, found);
             ensure!(changed.is_none(), "byte {} of `{operand}` is no result, and was changed", changed.unwrap_or(0));
         }
         Ok(result)
@@ -102,11 +105,13 @@ impl Guarded {
 
     /// The bytes between the bands, if those are as they were.
     fn read(&self, operand: Operand) -> Outcome<Vec<u8>> {
-        let (bytes, end) = (self.buffer.to_vec()?, self.buffer.len() - self.guard);
+        let (mut bytes, end) = (self.buffer.to_vec()?, self.buffer.len() - self.guard);
         for (side, band) in [("before", &bytes[..self.guard]), ("after", &bytes[end..])] {
             let hit = band.iter().position(|&byte| byte != POISON);
             ensure!(hit.is_none(), "byte {} of the guard band {side} `{operand}` was written", hit.unwrap_or(0));
         }
-        Ok(bytes[self.guard..end].to_vec())
+        bytes.truncate(end);
+        bytes.drain(..self.guard);
+        Ok(bytes)
     }
 }
