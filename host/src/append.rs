@@ -80,27 +80,6 @@ impl Append {
     pub(crate) fn has_v(&self) -> bool {
         !self.k_as_v && self.format.record().is_none()
     }
-
-    fn lower_rows(&self, storage: Storage, target: Target) -> Box<dyn Lowering> {
-        // The limits keep these within 32 bits.
-        let [tokens, heads, pages, page_size] =
-            [self.tokens, self.kv_heads, self.pages, self.page_size].map(|size| size as u32);
-        let [k_dim, v_dim] = [self.head_dim, if self.has_v() { self.v_dim } else { 0 }].map(|dim| dim as u32);
-        let grid = RowGrid::new(tokens, heads, k_dim);
-        let format = self.format;
-        let arguments = move |tensors: &Operands| {
-            let caches = [(K, KScale, k_dim), (V, VScale, v_dim)].map(|(cache, scale, dim)| args::Operand {
-                rows: tensors[cache].rows(),
-                scale: tensors[scale].per_head(),
-                dim,
-                storage,
-            });
-            let new = [NewK, NewV].map(|operand| tensors[operand].flat_rows());
-            let pool = gathered::stored(format, pages, page_size, &tensors[K]);
-            AppendArgs { new, caches, pool, slots: tensors[Slots].address, grid, page_size, pages }
-        };
-        Box::new(OneLaunch { variant: target.variant(Family::Append, self.dtype), ctas: grid.ctas(), arguments })
-    }
 }
 
 impl Operation for Append {
@@ -134,10 +113,28 @@ impl Operation for Append {
     }
 
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
-        match self.format {
-            Format::Fp8V4 | Format::Fp8V32 => Ok(self.lower_rows(Storage::Gathered, target)),
-            Format::Plain => Ok(self.lower_rows(Storage::Plain, target)),
-            Format::Fp8 => Ok(self.lower_rows(Storage::Fp8, target)),
-        }
+        let storage = match self.format {
+            Format::Fp8V4 | Format::Fp8V32 => Storage::Gathered,
+            Format::Plain => Storage::Plain,
+            Format::Fp8 => Storage::Fp8,
+        };
+        // The limits keep these within 32 bits.
+        let [tokens, heads, pages, page_size] =
+            [self.tokens, self.kv_heads, self.pages, self.page_size].map(|size| size as u32);
+        let [k_dim, v_dim] = [self.head_dim, if self.has_v() { self.v_dim } else { 0 }].map(|dim| dim as u32);
+        let grid = RowGrid::new(tokens, heads, k_dim);
+        let format = self.format;
+        let arguments = move |tensors: &Operands| {
+            let caches = [(K, KScale, k_dim), (V, VScale, v_dim)].map(|(cache, scale, dim)| args::Operand {
+                rows: tensors[cache].rows(),
+                scale: tensors[scale].per_head(),
+                dim,
+                storage,
+            });
+            let new = [NewK, NewV].map(|operand| tensors[operand].flat_rows());
+            let pool = gathered::stored(format, pages, page_size, &tensors[K]);
+            AppendArgs { new, caches, pool, slots: tensors[Slots].address, grid, page_size, pages }
+        };
+        Ok(Box::new(OneLaunch { variant: target.variant(Family::Append, self.dtype), ctas: grid.ctas(), arguments }))
     }
 }
