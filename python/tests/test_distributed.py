@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import fmha
 import fmha.distributed
-from support import SIMULATOR, band, check, expected, floats, qkv
+from support import SIMULATOR, band, check, expected, floats, needs_gpu, qkv
 
 
 def rank_main(rank, store):
@@ -28,3 +28,16 @@ def rank_main(rank, store):
 
 def test_two_ranks_give_attention_over_all_keys(tmp_path):
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)
+
+
+@needs_gpu
+def test_one_rank_over_nccl(tmp_path, monkeypatch):
+    """NCCL takes one rank for each GPU."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", f"file://{tmp_path / 'store'}", timedelta(seconds=120), world_size=1, rank=0)
+    try:
+        (q, k, v), sink = qkv(), floats(4) + 3
+        result = fmha.distributed.attention(q, k, v, causal=True, sink=sink, return_lse=True)
+        check(result, expected(q, k, v, band(20, 40, None, 0), sink=sink))
+    finally:
+        dist.destroy_process_group()
