@@ -1,17 +1,36 @@
-//! Gathers all that `report` runs into one folder, which works on a GPU machine that has no Rust and no checkout.
+//! Gathers all that `report` and `stress` run into one folder, which works on a GPU machine that has no Rust and no checkout.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::python;
 use crate::shell::{Run, emptied, root};
 use crate::workspace::{EXAMPLES, GPU_EXAMPLES, Programs};
 
-/// Builds target/kit, and returns its path.
-pub fn build() -> Result<PathBuf> {
+/// A kit that has been built.
+pub struct Kit {
+    pub folder: PathBuf,
+    /// What it was built from.
+    pub commit: String,
+}
+
+impl Kit {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let commit = fs::read_to_string(folder.join("commit"));
+        let commit = commit.with_context(|| format!("{} is no kit; `cargo xtask kit` makes one", folder.display()))?;
+        Ok(Self { folder: folder.canonicalize()?, commit })
+    }
+
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.folder.join("bin").join(name)
+    }
+}
+
+/// Builds target/kit.
+pub fn build() -> Result<Kit> {
     let (programs, kit) = (Programs::build(true)?, emptied(root().join("target/kit"))?);
     let bin = kit.join("bin");
     fs::create_dir_all(&bin)?;
@@ -30,9 +49,14 @@ pub fn build() -> Result<PathBuf> {
     copy.args(["--recursive", "--parents", "bench", "python/tests", "pyproject.toml"]).arg(&kit);
     copy.current_dir(root()).run()?;
     Command::new("cp").arg("--recursive").arg(python::build(false)?.join(".")).arg(&kit).run()?;
+    fs::write(kit.join("commit"), commit())?;
+    Kit::open(&kit)
+}
+
+/// The commit that is checked out.
+pub fn commit() -> String {
     let commit = Command::new("git").args(["describe", "--always", "--dirty"]).current_dir(root()).read();
-    fs::write(kit.join("commit"), commit.as_deref().unwrap_or("unknown").trim())?;
-    Ok(kit)
+    commit.as_deref().unwrap_or("unknown").trim().to_owned()
 }
 
 /// Builds the kit, and packs it into target/kit.tar.xz.

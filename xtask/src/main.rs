@@ -1,6 +1,7 @@
 //! The project's tasks: `cargo xtask --help`.
 
 mod blackwell;
+mod journal;
 mod kernels;
 mod kit;
 mod lint;
@@ -47,7 +48,7 @@ enum Task {
     },
     /// Test and benchmark this machine's GPU, and write a report.
     Report(report::Options),
-    /// Pack what `report` runs into target/kit.tar.xz, for a GPU machine with no Rust.
+    /// Pack what `report` and `stress` run into target/kit.tar.xz, for a GPU machine with no Rust.
     Kit,
     /// Test the GPU at length, and then under compute-sanitizer.
     Stress(stress::Options),

@@ -1,19 +1,17 @@
 //! Tests and benchmarks this machine's GPU, and writes down all that happened, failures included.
 
 use std::env::{join_paths, split_paths, var_os};
-use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::shell::{Run, write};
-use crate::steps::Steps;
-use crate::workspace::{EXAMPLES, GPU_EXAMPLES};
-use crate::{kit, python, tools};
+use crate::journal::{Job, Journal, limited};
+use crate::kit::{self, Kit};
+use crate::shell::Run;
+use crate::workspace::{ALONE, EXAMPLES, GPU_EXAMPLES};
+use crate::{python, tools};
 
 #[derive(Args)]
 pub struct Options {
@@ -34,90 +32,64 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     ensure!(tools::has_gpu(), "nvidia-smi shows no GPU. `cargo xtask kit` prepares this report for another machine");
     let (kit, python, peers) = match &options.kit {
-        Some(kit) => (kit.canonicalize().context("there is no such kit")?, "python3".into(), Vec::new()),
+        Some(folder) => (Kit::open(folder)?, "python3".into(), Vec::new()),
         None => (kit::build()?, python::interpreter()?, vec![python::peers()?]),
     };
-    let commit = fs::read_to_string(kit.join("commit")).context("that folder is not a kit")?;
     // Without a GPU, its tests would be skipped and the examples simulated, and both would look like passes.
-    let opened = Command::new("timeout").arg("30").arg(kit.join("bin/fmha")).args(["diagnose", "--device=cuda"]).read();
+    let opened = limited(30, kit.program("fmha")).args(["diagnose", "--device=cuda"]).read();
     if let Some(error) = opened.err().filter(|error| error.to_string().contains("no CUDA device")) {
         return Err(error);
     }
     fs::create_dir_all(&options.out)?;
     let out = options.out.canonicalize()?;
     let inherited = var_os("PYTHONPATH").unwrap_or_default();
-    let python_path = join_paths([kit.clone()].into_iter().chain(peers).chain(split_paths(&inherited)))?;
+    let python_path = join_paths([kit.folder.clone()].into_iter().chain(peers).chain(split_paths(&inherited)))?;
 
-    let (mut steps, mut logs) = (Steps::default(), String::new());
-    for (name, mut command) in commands(&kit, &python, &out, options.quick) {
-        if options.skip.iter().any(|skip| name.starts_with(skip)) {
-            logs += &format!("\n## {name}\n\nSkipped.\n");
-        } else {
-            command.current_dir(&kit).env("PYTHONPATH", &python_path).env("PYTHONUNBUFFERED", "1");
-            logs += &format!("\n## {name}\n\n```text\n");
-            steps.run(name, || record(command, &mut logs));
-            logs += "```\n";
+    let title = format!("fmha {}{}", kit.commit, if options.quick { ", quick" } else { "" });
+    let mut journal = Journal::new(out.join("report.md"), title, &options.skip);
+    for mut jobs in stages(&kit, &python, &out, options.quick) {
+        for command in jobs.iter_mut().flat_map(|job| &mut job.commands) {
+            command.current_dir(&kit.folder).env("PYTHONPATH", &python_path).env("PYTHONUNBUFFERED", "1");
         }
-        // After every step, since a fault in a GPU can take its machine down.
-        let quick = if options.quick { ", quick" } else { "" };
-        write(&out.join("report.md"), format!("# fmha {commit}{quick}\n\n{}{logs}", steps.table()).as_bytes())?;
+        journal.run(jobs)?;
     }
-    println!("\nThe report is {}", out.join("report.md").display());
-    steps.finish()
+    journal.finish()
 }
 
-/// The steps, from the one that asks least of the GPU to the one that asks most.
-fn commands(kit: &Path, python: &Path, out: &Path, quick: bool) -> Vec<(String, Command)> {
-    let command = |name: &str, seconds: u32, program: &dyn AsRef<OsStr>, arguments: &[&str]| {
-        let mut command = Command::new("timeout");
-        command.args(["--verbose", "--kill-after=5", &seconds.to_string()]).arg(program).args(arguments);
-        (name.to_owned(), command)
+/// The jobs that run together, from those that ask least of the GPU to those that ask most. What measures runs alone.
+fn stages(kit: &Kit, python: &Path, out: &Path, quick: bool) -> Vec<Vec<Job>> {
+    let job = |name: &str, seconds, program: &Path, arguments: &[&str]| {
+        let mut command = limited(seconds, program);
+        command.args(arguments);
+        command.envs(quick.then_some([("FMHA_SECONDS", "3"), ("FMHA_SHRINK_SECONDS", "1")]).into_iter().flatten());
+        Job::new(name, [command])
     };
-    let bin = |name| kit.join("bin").join(name);
-    let mut commands = vec![
-        command("nvidia-smi", 30, &"nvidia-smi", &["--query-gpu=name,driver_version,power.limit", "--format=csv"]),
-        command("info", 30, &bin("fmha"), &["info"]),
-        command("diagnose", 30, &bin("fmha"), &["diagnose", "--device=cuda"]),
+    let card = ["--query-gpu=name,driver_version,power.limit", "--format=csv"];
+    let first = vec![
+        job("nvidia-smi", 30, Path::new("nvidia-smi"), &card),
+        job("info", 30, &kit.program("fmha"), &["info"]),
+        job("diagnose", 30, &kit.program("fmha"), &["diagnose", "--device=cuda"]),
     ];
-    for example in EXAMPLES.into_iter().chain(GPU_EXAMPLES) {
-        commands.push(command(&format!("example {example}"), 30, &bin(example), &[]));
-    }
-    commands.push(command("c", 30, &bin("c"), &["cuda"]));
-    commands.push(command("interop", 60, &bin("interop"), &["--ignored"]));
+
+    let examples = EXAMPLES.into_iter().chain(GPU_EXAMPLES);
+    let mut small: Vec<_> = examples.map(|it| job(&format!("example {it}"), 60, &kit.program(it), &[])).collect();
+    small.push(job("c", 60, &kit.program("c"), &["cuda"]));
+    small.push(job("interop", 60, &kit.program("interop"), &["--ignored"]));
 
     // One process for each target, so that a fault that ends one context leaves the other targets alone.
-    for target in ["cuda", "cust", "cuda_sm80"] {
-        let mut parity =
-            command(&format!("parity {target}"), 1200, &bin("parity"), &["--quiet", &format!("{target}::")]);
-        parity.1.envs(quick.then_some([("FMHA_SECONDS", "3"), ("FMHA_SHRINK_SECONDS", "1")]).into_iter().flatten());
-        commands.push(parity);
-    }
+    const TARGETS: [&str; 3] = ["cuda", "cust", "cuda_sm80"];
+    let parity =
+        |name: &str, arguments: &[&str]| job(&format!("parity {name}"), 1200, &kit.program("parity"), arguments);
+    let mut tests = Vec::from(TARGETS.map(|it| parity(it, &["--quiet", &format!("{it}::"), "--skip", ALONE])));
+    let slow = ["compile", "transformers", "distributed"].map(|it| format!("--ignore=python/tests/test_{it}.py"));
+    let slow = slow.iter().map(String::as_str).filter(|_| quick);
+    let pytest: Vec<_> = ["-m", "pytest", "--quiet", "--tb=short", "-rfEs"].into_iter().chain(slow).collect();
+    tests.push(job("python", 1200, python, &pytest));
 
-    let mut pytest = command("python", 1200, &python, &["-m", "pytest", "--quiet", "--tb=short"]);
-    let mut bench = command("bench", 3600, &python, &["-m", "bench"]);
-    bench.1.arg("--out").arg(out);
-    if quick {
-        pytest
-            .1
-            .args(["compile", "transformers", "distributed"].map(|it| format!("--ignore=python/tests/test_{it}.py")));
-        bench.1.arg("--quick");
-    }
-    commands.extend([pytest, bench]);
-    commands
-}
-
-/// Runs a command, with its output shown and added to `log`.
-fn record(mut command: Command, log: &mut String) -> Result<()> {
-    let (reader, writer) = io::pipe()?;
-    let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn()?;
-    // The command keeps the pipe's writing end open, and with it the loop below.
-    drop(command);
-    for line in BufReader::new(reader).split(b'\n') {
-        let line = String::from_utf8_lossy(&line?).into_owned() + "\n";
-        print!("{line}");
-        *log += &line;
-    }
-    let status = child.wait()?;
-    ensure!(status.success(), "{status}");
-    Ok(())
+    let mut stages = vec![first, small, tests];
+    stages.extend(TARGETS.map(|it| vec![parity(&format!("{it} alone"), &["--quiet", &format!("{it}{ALONE}")])]));
+    let mut bench = job("bench", 3600, python, &["-m", "bench"]);
+    bench.commands[0].arg("--out").arg(out).args(quick.then_some("--quick"));
+    stages.push(vec![bench]);
+    stages
 }

@@ -1,7 +1,7 @@
 //! Runs named steps one after another, whether or not the earlier ones failed.
 
 use std::fmt::{Display, Write};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -19,8 +19,14 @@ impl Steps {
     pub fn run(&mut self, name: impl Display, step: impl FnOnce() -> Result<()>) {
         println!("\n==== {name}");
         let start = Instant::now();
-        let passed = step().inspect_err(|error| println!("{name} failed: {error:#}")).is_ok();
-        self.0.push(Outcome { name: name.to_string(), seconds: start.elapsed().as_secs(), passed });
+        let verdict = step();
+        self.add(name.to_string(), start.elapsed(), verdict);
+    }
+
+    /// Adds a step that has ended.
+    pub fn add(&mut self, name: String, time: Duration, verdict: Result<()>) {
+        let passed = verdict.inspect_err(|error| println!("{name} failed: {error:#}")).is_ok();
+        self.0.push(Outcome { name, seconds: time.as_secs(), passed });
     }
 
     /// Each step's verdict and time, in Markdown.

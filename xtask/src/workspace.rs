@@ -10,6 +10,8 @@ use crate::tools;
 
 /// Adds the driver cust to everything that can use it.
 pub const CUST: &str = "--features=fmha/cust,fmha-cli/cust,fmha-tests/cust";
+/// In the names of the parity tests that measure time or memory, and so need the GPU to themselves.
+pub const ALONE: &str = "::stress::";
 /// The examples that use the simulator where there is no GPU.
 pub const EXAMPLES: [&str; 3] = ["quickstart", "service", "deepseek_v4"];
 /// The examples that need a GPU.

@@ -7,16 +7,15 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
-use std::{panic, thread};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
 use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus;
 
-use super::{Outcome, SETTINGS, Target, rng};
+use super::{Outcome, SETTINGS, Target, rng, share_out};
 
 /// The choices that can shrink. Any more come from the seed.
 const CHOICES: usize = 80;
@@ -63,7 +62,7 @@ pub fn for_random<C: Debug>(
     check: impl Fn(&Target, &C) -> Outcome + Sync,
 ) -> Outcome {
     let (count, start, done) = (SETTINGS.cases.unwrap_or(count), Instant::now(), AtomicUsize::new(0));
-    in_parallel(count, |n| {
+    share_out(count, |n| {
         if n == 0 || SETTINGS.time_limit.is_none_or(|limit| start.elapsed() < limit) {
             let ran = one_case(target, SETTINGS.seed.wrapping_add(n as u64), &draw, &check)?;
             done.fetch_add(ran.into(), Ordering::Relaxed);
@@ -111,19 +110,4 @@ fn one_case<C: Debug>(
             Err(format!("{reason}\nthis case alone: FMHA_SEED={seed} FMHA_CASES=1").into())
         }
     }
-}
-
-/// Calls `task` for `0..count` on every core, until one fails.
-pub fn in_parallel(count: usize, task: impl Fn(usize) -> Outcome + Sync) -> Outcome {
-    let (next, failed) = (AtomicUsize::new(0), AtomicBool::new(false));
-    let work = || {
-        let tasks = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let mut tasks = tasks.take_while(|&n| n < count && !failed.load(Ordering::Relaxed));
-        tasks.try_for_each(&task).inspect_err(|_| failed.store(true, Ordering::Relaxed))
-    };
-    thread::scope(|scope| {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..cores.min(count)).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
-    })
 }

@@ -1,5 +1,6 @@
 //! How much to test.
 
+use std::num::NonZero;
 use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -10,6 +11,10 @@ pub struct Settings {
     pub seed: u64,
     /// `FMHA_CASES`: the cases of each random test.
     pub cases: Option<usize>,
+    /// `FMHA_PARTS`: so many processes share the machine, and take the random cases and the kernels in turn.
+    pub parts: usize,
+    /// `FMHA_PART`: the turn of this one, from 0.
+    pub part: usize,
     /// `FMHA_LAUNCHES`: the launches of `stress::threads_and_streams`.
     pub launches: Option<usize>,
     /// `FMHA_SECONDS`: after so long, a test starts no more cases or launches.
@@ -27,6 +32,8 @@ pub struct Settings {
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     seed: variable("FMHA_SEED").unwrap_or(0),
     cases: variable("FMHA_CASES"),
+    parts: variable("FMHA_PARTS").map_or(1, NonZero::get),
+    part: variable("FMHA_PART").unwrap_or(0),
     launches: variable("FMHA_LAUNCHES"),
     time_limit: variable("FMHA_SECONDS").map(Duration::from_secs),
     shrink_time: Duration::from_secs(variable("FMHA_SHRINK_SECONDS").unwrap_or(10)),

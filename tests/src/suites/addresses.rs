@@ -1,11 +1,16 @@
 //! Faults of strides, alignment and offsets.
 
+use std::sync::Mutex;
+
 use fmha::Operand::{self, Indices, K, Out, PageTable, Q, V};
 use fmha::{DType, Error, Format, Keys, Pool, Selection, TensorFault, bf16};
 
 use super::faults::{D, first, holds};
 use crate::harness::{Case, Data, Loaded, Outcome, POISON, Strides, Suite, Target};
 use crate::harness::{compare, ensure, noting, same_bits};
+
+/// Held while a test has gigabytes of device memory, since a GPU may have no room for several.
+static LARGE_BUFFER: Mutex<()> = Mutex::new(());
 
 pub fn register(suite: &mut Suite) {
     suite.test("strides", strides);
@@ -76,6 +81,7 @@ fn misaligned(target: &Target) -> Outcome {
 /// Moves one page of the probe through a pool of 131,073 pages, past 2^31, 2^32 and 2^33 bytes of bf16.
 fn far_pages(target: &Target, small: Case) -> Outcome {
     const PAGES: usize = 131_073;
+    let _turn = LARGE_BUFFER.lock();
     let small = small.data(Data::Probe).with(|problem| problem.k_as_v(true));
     let (mut image, mut large) = (small.image()?, small.clone());
     let (pages, format) = match &mut large.problem.keys {
@@ -116,6 +122,7 @@ fn probe_page(format: Format) -> Vec<u8> {
 /// Gives one tensor a batch stride of over 2^32 bytes.
 fn far_sequences(target: &Target, operand: Operand) -> Outcome {
     const STRIDE_BYTES: usize = (1 << 32) + 16;
+    let _turn = LARGE_BUFFER.lock();
     let (case, stream) = (case(), target.device.stream()?);
     let (plan, image) = (target.plan(&case)?, case.image()?);
     let (bits, layout) = (image.bits(operand), image.layout(operand));

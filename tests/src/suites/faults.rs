@@ -7,7 +7,7 @@ use fmha::{DType, Format, Keys, Mask, Pool, Selection};
 
 use super::founding::merge_segments;
 use crate::harness::{Case, Data, Image, Loaded, Outcome, Strides, Suite, Target};
-use crate::harness::{ensure, in_parallel, noting, repeat};
+use crate::harness::{ensure, noting, on_threads, repeat};
 
 /// The head dimension wherever a fault names none.
 pub const D: usize = 128;
@@ -189,12 +189,12 @@ fn workspace_state(target: &Target) -> Outcome {
     for splits in [None, Some(4)] {
         let case = Case::paged(&[(1, target.sized(8192, 1100))], 4, D, 64).kv_heads(1).with(|it| it.splits(splits));
         let plan = target.plan(&case)?;
-        in_parallel(2, |thread| {
+        on_threads(2, |thread| {
             let (mut image, value) = (case.image()?, (thread + 1) as f32);
             image.fill(V, |_| value);
             let right = target.check_plan(&case, &plan, &image, &case.expected(&image)?)?;
             ensure!(right.values(Out).iter().all(|&found| found == value), "`out` is not {value} throughout");
-            repeat(target, &case, &plan, [&image, &right], target.sized(1000, 3)).map(drop)
+            repeat(target, &case, &plan, [&image, &right], target.sized(1000, 3))
         })?;
     }
     Ok(())

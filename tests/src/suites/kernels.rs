@@ -7,7 +7,7 @@ use fmha::{DType, Format, Keys, Mask, Merge, Plan, Problem, TwoProducts};
 use super::append::{self, AppendCase};
 use super::founding::{blackwell_diagnostics, two_products};
 use super::merge::{self, MergeCase};
-use crate::harness::{Case, Data, Outcome, Suite, Target, ensure, in_parallel};
+use crate::harness::{Case, Data, Outcome, Suite, Target, ensure, share_out};
 
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
 
@@ -49,7 +49,7 @@ fn each_runs(target: &Target, change: impl Fn(Case) -> Case) -> Outcome {
     };
     let cases: Vec<_> = grid().filter(|case| case.lengths[0].0 <= 512).map(change).filter(is_new).collect();
     ensure!(!cases.is_empty(), "no case of the grid has a kernel");
-    in_parallel(cases.len(), |n| target.varied(n as u64, 2)?.check(&cases[n]).map(drop))
+    share_out(cases.len(), |n| target.varied(n as u64, 2)?.check(&cases[n]).map(drop))
 }
 
 /// Plans a wide grid of operations, and checks each that is the first to choose some kernel.
@@ -83,7 +83,7 @@ fn each_is_run(target: &Target) -> Outcome {
             checks.push(Box::new(move || two_products(target, diagnostic)));
         }
     }
-    in_parallel(checks.len(), |n| checks[n]())?;
+    share_out(checks.len(), |n| checks[n]())?;
     ensure!(unreached.is_empty(), "no operation of the grid chooses these kernels: {unreached:#?}");
     Ok(())
 }

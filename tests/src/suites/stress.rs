@@ -1,19 +1,19 @@
 //! Long and large runs, and two measurements. `cargo xtask stress` runs them with far higher counts.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-use std::thread;
 use std::time::Instant;
 
-use cudarc::driver::CudaContext;
 use fmha::{Format, Mask};
 
-use crate::harness::{Case, Loaded, Outcome, SETTINGS, Suite, Target, compare, ensure, repeat};
+use crate::harness::{Case, Loaded, MemoryUse, Outcome, SETTINGS, Suite, Target};
+use crate::harness::{compare, counting_allocations, ensure, on_threads, repeat};
 
 const THREADS: usize = 8;
+/// Room for a few pages of code that run for the first time. It is less than a byte for each of a million launches.
+const HOST_GROWTH: i64 = 512 << 10;
 
 pub fn register(suite: &mut Suite) {
     suite.test("threads_and_streams", threads_and_streams).alone();
+    suite.test("a_leak_would_show", a_leak_would_show).gpu_only().alone();
     let long = || Case::paged(&[(2, (1 << 20) + 3)], 4, 64, 256).kv_heads(1).mask(Mask::Causal);
     suite.case("a_million_keys", long()).gpu_only();
     suite.case("a_million_keys_unsplit", long().with(|problem| problem.k_as_v(true).splits(1))).gpu_only();
@@ -51,10 +51,7 @@ fn threads_and_streams(target: &Target) -> Outcome {
             let (plan, right, image, case) = &calls[thread % calls.len()];
             repeat(target, case, plan, [image, right], launches.div_ceil(THREADS))
         };
-        thread::scope(|scope| {
-            let threads: Vec<_> = (0..THREADS).map(|thread| scope.spawn(move || work(thread))).collect();
-            threads.into_iter().map(|thread| thread.join().map_err(|_| "a thread panicked")?).sum::<Outcome<usize>>()
-        })
+        on_threads(THREADS, work).map(|counts| counts.into_iter().sum::<usize>())
     };
     let launches = SETTINGS.launches.unwrap_or(target.sized(40_000, THREADS));
     if !target.kind.is_gpu() {
@@ -62,26 +59,22 @@ fn threads_and_streams(target: &Target) -> Outcome {
     }
     // The driver grows its queues once.
     launch(launches.min(20_000))?;
-    let (before, start) = (memory_in_use()?, Instant::now());
+    let (before, start) = (MemoryUse::now()?, Instant::now());
     let done = launch(launches)?;
-    let (time, after) = (start.elapsed(), memory_in_use()?);
-    let [device, host] = [0, 1].map(|side| after[side].saturating_sub(before[side]) >> 20);
-    println!(
-        "{}: {done} launches in {time:.1?}; memory grew by {device} MB on the GPU, {host} MB on the host",
-        target.test
-    );
-    // The host's allocator keeps some of the buffers that the results were read into.
-    ensure!(device == 0 && host <= 32, "memory grew");
+    let (time, after) = (start.elapsed(), MemoryUse::now()?);
+    let (device, host) = (after.device - before.device, after.host - before.host);
+    let growth = format!("memory grew by {device} bytes on the GPU, and by {host} on the host");
+    println!("{}: {done} launches in {time:.1?}; {growth}", target.test);
+    ensure!(device <= 0 && host <= HOST_GROWTH, "{growth}. Is another process using the GPU?");
     Ok(())
 }
 
-/// The bytes in use on the GPU, and those of this process that are resident, where the system says.
-fn memory_in_use() -> Outcome<[usize; 2]> {
-    let (free, total) = CudaContext::new(0)?.mem_get_info()?;
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let resident =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse().ok());
-    Ok([total - free, resident.unwrap_or(0_usize) << 10])
+fn a_leak_would_show(target: &Target) -> Outcome {
+    let before = MemoryUse::now()?;
+    let _held = std::hint::black_box((target.device.alloc::<u8>(64 << 20)?, vec![Box::new(0_u8); 40_000]));
+    let after = MemoryUse::now()?;
+    ensure!(after.device > before.device && after.host > before.host + HOST_GROWTH, "memory did not seem to grow");
+    Ok(())
 }
 
 /// Also prints the time that `plan.run` takes on the host.
@@ -91,17 +84,17 @@ fn host_cost(target: &Target) -> Outcome {
     let stream = target.device.stream()?;
     for (name, case) in calls() {
         let (plan, mut times) = (target.plan(&case)?, Vec::with_capacity(RUNS));
-        let (mut loaded, mut allocations) = (Loaded::new(&plan, &case.image()?)?, 0);
+        let (mut loaded, mut allocated) = (Loaded::new(&plan, &case.image()?)?, 0);
         let run = |_| {
             let tensors = loaded.tensors();
-            let (before, start) = (ALLOCATIONS.get(), Instant::now());
-            plan.run(&stream, tensors)?;
+            let start = Instant::now();
+            let (outcome, bytes) = counting_allocations(|| plan.run(&stream, tensors));
             times.push(start.elapsed());
-            allocations += ALLOCATIONS.get() - before;
-            Ok(())
+            allocated += bytes;
+            outcome
         };
         target.finish(&case, &stream, || (0..RUNS).try_for_each(run))?;
-        ensure!(allocations == 0, "{RUNS} runs of {name} allocated {allocations} times");
+        ensure!(allocated == 0, "{RUNS} runs of {name} allocated {allocated} bytes");
         times.sort();
         println!("{}: {name} takes {:.1?} of host time (median)", target.test, times[RUNS / 2]);
     }
@@ -120,27 +113,4 @@ fn first_call(target: &Target) -> Outcome {
         compare(&loaded.download()?, &case.expected(&image)?)?;
     }
     Ok(())
-}
-
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
 }
