@@ -170,6 +170,7 @@ fn whole_tiles(problem: &Problem, shape: Gathering, is_listed: bool) -> Schedule
         section: head_tiles,
         piece_rows: tile_tokens.min(tokens) * tile_heads,
         piece_dim: saturate(problem.v_dim),
+        reads_keys_once: matches!(problem.queries, Queries::Dense { len: 1, .. }),
         ..Schedule::default()
     }
 }

@@ -69,6 +69,22 @@ pub unsafe fn exactly<const BYTES: u32>(active: bool, exists: bool, to: u32, fro
     unsafe { if BYTES == 16 { start!("cg") } else { start!("ca") } }
 }
 
+/// [`exactly`] for 16 bytes, with a hint to L2.
+///
+/// # Safety
+/// Likewise.
+#[cfg(not(arch = "sm80"))]
+pub unsafe fn with_reuse(active: bool, exists: bool, to: u32, from: u64, reuse: super::tma::Reuse) {
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe {
+        ordered!(
+            "{{ .reg .pred p, q; setp.ne.u32 p, {}, 0; setp.eq.u32 q, {}, 0; \
+             @p cp.async.cg.shared.global.L2::cache_hint [{}], [{}], 16, q, {}; }}",
+            in(reg32) u32::from(active), in(reg32) u32::from(exists), in(reg32) to, in(reg64) from, in(reg64) reuse as u64
+        )
+    }
+}
+
 /// In the lanes with `condition`, has TMA copy `bytes`, a multiple of 16, and count them on `arrived`.
 ///
 /// # Safety

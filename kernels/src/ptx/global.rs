@@ -45,6 +45,17 @@ pub unsafe fn glance(address: u64) -> u32 {
     word
 }
 
+/// [`glance`] in the lanes with `condition`. The others get `otherwise`.
+///
+/// # Safety
+/// In those lanes, as for [`load`].
+pub unsafe fn glance_or(condition: bool, address: u64, otherwise: u32) -> u32 {
+    let mut word = otherwise;
+    // SAFETY: the caller's promise.
+    unsafe { only_if!(condition, "ld.volatile.global.b32 {1}, [{2}];", inout(reg32) word, in(reg64) address) };
+    word
+}
+
 /// Loads 2 or 4 words in the lanes with `condition`. The others get zeros.
 ///
 /// # Safety

@@ -46,11 +46,17 @@ pub fn uniform_span(span: Span) -> Span {
     Span { start: uniform(span.start), end: uniform(span.end) }
 }
 
-/// Runs `role` in one lane, chosen in a way from which the assembler can tell that it is alone.
+/// Whether this is the one lane that the warp chooses, in a way from which the assembler can tell that it is alone.
+#[cfg(not(arch = "sm80"))]
+pub fn is_chosen() -> bool {
+    let chosen: u32 = collective!("{{ .reg .pred p; elect.sync _|p, {1}; selp.u32 {0}, 1, 0, p; }}", const -1);
+    chosen != 0
+}
+
+/// Runs `role` in that lane.
 #[cfg(not(arch = "sm80"))]
 pub fn alone(role: impl FnOnce()) {
-    let chosen: u32 = collective!("{{ .reg .pred p; elect.sync _|p, {1}; selp.u32 {0}, 1, 0, p; }}", const -1);
-    if chosen != 0 {
+    if is_chosen() {
         role();
     }
     sync();

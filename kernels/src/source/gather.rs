@@ -19,10 +19,21 @@ impl Lookup {
     /// Looks up row `row` of a block of `work`, which holds these `entries` of `pool`.
     pub fn fetch(call: &Gathered, pool: &Pool, work: &Work, entries: Span, row: u32) -> Self {
         let entry = entries.start + row;
-        let index = if call.is_listed() { entry } else { pool.page_size.divide(entry)[0] };
-        let address = call.table_row(pool, work) + 4 * u64::from(index);
         // SAFETY: a block's entries lie within the capacity of the table's row.
-        Self(unsafe { global::load_or(entry < entries.end, address, Self::NONE.0) })
+        Self(unsafe { global::load_or(entry < entries.end, Self::address(call, pool, work, entry), Self::NONE.0) })
+    }
+
+    /// The same while an earlier kernel may still be writing the table, which is good enough for a prefetch.
+    pub fn glance(call: &Gathered, pool: &Pool, work: &Work, entries: Span, row: u32) -> Self {
+        let entry = entries.start + row;
+        // SAFETY: as for `fetch`.
+        Self(unsafe { global::glance_or(entry < entries.end, Self::address(call, pool, work, entry), Self::NONE.0) })
+    }
+
+    /// Where the list or the page table speaks of `entry`.
+    pub fn address(call: &Gathered, pool: &Pool, work: &Work, entry: u32) -> u64 {
+        let index = if call.is_listed() { entry } else { pool.page_size.divide(entry)[0] };
+        call.table_row(pool, work) + 4 * u64::from(index)
     }
 
     /// Where that row lies. One that does not exist must not be read: it counts as zeros, and its score is masked.
