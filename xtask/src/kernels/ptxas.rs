@@ -29,9 +29,14 @@ pub fn assemble(ptxas: &Path, variant: Variant, ptx: &str) -> Result<Vec<u8>> {
         .arg(file("ptx"));
     let report = command.read()?;
     ensure!(is_clean(&report), "ptxas reports a spill, a stack or a loss of performance:\n{report}");
+    let cubin = fs::read(file("cubin"))?;
+    ensure!(
+        !has_broken_copy(&cubin),
+        "ptxas has made an illegal `cp.async`: pass its shared address through a shuffle"
+    );
     eprintln!("assembled {variant}");
 
-    let [ptx, cubin] = [ptx.as_bytes(), &fs::read(file("cubin"))?].map(|bytes| zstd::bulk::compress(bytes, ZSTD_LEVEL));
+    let [ptx, cubin] = [ptx.as_bytes(), &cubin].map(|bytes| zstd::bulk::compress(bytes, ZSTD_LEVEL));
     let record: Vec<u8> = Record { name: variant.to_string().as_bytes(), ptx: &ptx?, cubin: &cubin? }.bytes().collect();
     shell::write(&file("record"), &record)?;
     Ok(record)
@@ -43,9 +48,23 @@ fn is_clean(report: &str) -> bool {
         && !["warning", "Performance Loss", "(C7"].iter().any(|sign| report.contains(sign))
 }
 
+/// Where ptxas 12.9 keeps part of the shared address of a `cp.async` with a cache hint in a uniform register, it names
+/// register 0, which it has not set, and the GPU traps. The simulator runs PTX, and cannot see that.
+fn has_broken_copy(cubin: &[u8]) -> bool {
+    const COPY_WITH_UNIFORM_ADDRESS: u128 = 0xDAE;
+    let mut instructions = cubin.as_chunks().0.iter().map(|bytes| u128::from_le_bytes(*bytes));
+    instructions.any(|bits| bits & 0xFFF == COPY_WITH_UNIFORM_ADDRESS && bits >> 64 & 0x3F == 0)
+}
+
 #[cfg(test)]
 mod tests {
-    use super::is_clean;
+    use super::*;
+
+    #[test]
+    fn a_copy_through_uniform_register_0_is_broken() {
+        assert!(has_broken_copy(&0x000f_e800_0910_1c40_0240_0040_060e_7dae_u128.to_le_bytes()));
+        assert!(!has_broken_copy(&0x000f_e800_0910_1c4c_0200_0080_060d_7fae_u128.to_le_bytes()));
+    }
 
     #[test]
     fn spills_and_performance_notes_are_not_clean() {
