@@ -42,10 +42,13 @@ pub fn pair_from(words: [u32; 2], [low, high]: [u32; 2], factor: u32) -> u32 {
 
 /// Two packed pairs with exactly the four values of `word`. An overflow that only 480 causes brings NaN back.
 pub fn widen(word: u32) -> [u32; 2] {
-    [[0, 1], [2, 3]].map(|bytes| {
-        let pair = pair_times(word, bytes, UNIT);
-        math::fma_pairs(math::fma_pairs(pair, WIDENING[2] * BOTH, MINUS_ZERO), 0, pair)
-    })
+    [[0, 1], [2, 3]].map(|bytes| widen_pair(word, bytes))
+}
+
+/// Like [`widen`], for two `bytes` of `word`.
+pub fn widen_pair(word: u32, bytes: [u32; 2]) -> u32 {
+    let pair = pair_times(word, bytes, UNIT);
+    math::fma_pairs(math::fma_pairs(pair, WIDENING[2] * BOTH, MINUS_ZERO), 0, pair)
 }
 
 /// Rounds four values to the nearest code, ties to even. Those past the largest saturate.

@@ -31,6 +31,8 @@ pub mod tile;
 mod append;
 #[cfg(family = "combine")]
 mod combine;
+#[cfg(family = "decode")]
+mod decode;
 #[cfg(family = "few")]
 mod few;
 #[cfg(family = "merge")]

@@ -51,10 +51,65 @@ impl Warp for ThisWarp {
 
 /// Starts this CTA's walk. With no lengths to read, that overlaps the end of the kernel before.
 pub fn start_walk(call: &impl Call, keys: u32) -> Walk {
-    if call.has_device_lengths() || call.args().schedule.order == Order::Tickets {
-        grid::wait_for_earlier_kernels();
+    Walker::ON_TIME.start(call, keys)
+}
+
+/// The calling warp, which may be a [scout](crate::source::scout): one that neither waits for the kernels before nor
+/// writes, and so may read lengths that are stale.
+#[derive(Clone, Copy)]
+pub struct Walker {
+    /// Whether it is one.
+    pub is_scout: bool,
+}
+
+impl Walker {
+    /// A warp whose walk counts.
+    pub const ON_TIME: Self = Self { is_scout: false };
+
+    /// As [`start_walk`].
+    pub fn start(self, call: &impl Call, keys: u32) -> Walk {
+        if !self.is_scout && (call.has_device_lengths() || call.args().schedule.order == Order::Tickets) {
+            grid::wait_for_earlier_kernels();
+        }
+        Walk::new(call, keys, grid::cta(), grid::ctas(), self)
     }
-    Walk::new(call, keys, grid::cta(), grid::ctas(), ThisWarp)
+}
+
+impl Memory for Walker {
+    fn read(self, address: u64, index: u32) -> i32 {
+        if !self.is_scout {
+            return ThisWarp.read(address, index);
+        }
+        // SAFETY: lengths are clamped before they index anything, so even stale ones stay within the checked tensors.
+        unsafe { global::glance(address + 4 * u64::from(index)) as i32 }
+    }
+}
+
+impl Warp for Walker {
+    const LANES: u32 = ThisWarp::LANES;
+
+    fn lane(self) -> u32 {
+        ThisWarp.lane()
+    }
+
+    fn sum(self, value: u32) -> u32 {
+        ThisWarp.sum(value)
+    }
+
+    fn running_sum(self, value: u32) -> u32 {
+        ThisWarp.running_sum(value)
+    }
+
+    /// A scout gets one past every tile.
+    fn draw_ticket(self, address: u64) -> u32 {
+        if self.is_scout { i32::MAX as u32 } else { ThisWarp.draw_ticket(address) }
+    }
+
+    fn record(self, address: u64, pieces: Pieces) {
+        if !self.is_scout {
+            ThisWarp.record(address, pieces);
+        }
+    }
 }
 
 const WORDS: usize = size_of::<Work>() / 4;

@@ -52,6 +52,11 @@ impl<const ROWS: u32, const COLUMNS: u32> Tile<ROWS, COLUMNS> {
         Place(self.element(row, column))
     }
 
+    /// The element that has `place` in a tile at address 0.
+    pub fn same_place(self, place: Place<ROWS>) -> Place<ROWS> {
+        Place(self.address + place.0)
+    }
+
     /// Where a TMA box goes that starts at `row` of `slab`.
     pub fn slab_row(self, slab: u32, row: u32) -> u32 {
         self.address + (slab * ROWS + row) * ROW_BYTES

@@ -7,6 +7,7 @@
 
 pub mod args;
 pub mod bundle;
+pub mod decode;
 pub mod few;
 pub mod gathered;
 pub mod layout;

@@ -21,6 +21,10 @@ const fn converted(tiling: Tiling) -> Tiling {
     Tiling { source: Source::Converted, ..tiling }
 }
 
+const fn decode(dim: u32, keys: u32, stages: u32, source: Source) -> Family {
+    Family::Decode(Tiling { source, ..tiles([dim, dim], 1, crate::decode::ROWS, keys, stages) })
+}
+
 const SM80: &[Family] = &[
     Family::Sm80Attention(tiles([64, 64], 1, 16, 64, 2)),
     Family::Sm80Attention(tiles([64, 64], 1, 128, 128, 1)),
@@ -45,12 +49,16 @@ const SM90: &[Family] = &[
     Family::Sm90Attention(tiles([64, 64], 1, 64, 128, 6)),
     Family::Sm90Attention(tiles([64, 64], 2, 64, 128, 4)),
     Family::Sm90Attention(tiles([64, 64], 3, 64, 128, 4)),
-    Family::Sm90Attention(tiles([128, 128], 1, 64, 64, 6)),
+    Family::Sm90Attention(tiles([128, 128], 1, 64, 64, 4)),
     Family::Sm90Attention(tiles([128, 128], 2, 64, 128, 2)),
     Family::Sm90Attention(tiles([128, 128], 3, 64, 80, 3)),
     Family::Sm90Attention(tiles([192, 128], 2, 64, 128, 2)),
     Family::Sm90Attention(tiles([256, 256], 1, 64, 64, 3)),
     Family::Sm90Attention(tiles([256, 256], 2, 64, 80, 2)),
+    decode(64, 128, 2, Source::Direct),
+    decode(128, 64, 2, Source::Direct),
+    decode(256, 64, 2, Source::Direct),
+    decode(128, 128, 2, Source::Fp8),
     Family::Sm90Wide(tiles([512, 512], 1, 64, 64, 3)),
     Family::Sm90Wide(tiles([576, 512], 1, 64, 64, 2)),
     Family::Sm90WideGathered(512),
@@ -81,6 +89,10 @@ const SM100: &[Family] = &[
     Family::Sm100Attention(converted(tiles([256, 256], 1, 128, 64, 2)), Form::TALL),
     Family::Sm100Attention(converted(tiles([576, 512], 1, 64, 64, 1)), Form::FOLDED),
     Family::Sm100Gathered,
+    decode(64, 128, 2, Source::Direct),
+    decode(128, 64, 2, Source::Direct),
+    decode(256, 64, 2, Source::Direct),
+    decode(128, 128, 2, Source::Fp8),
     // With 64 rows to a panel, the diagnostic's 128 make work for both CTAs of a pair.
     Family::Sm100Attention(products(tiles([128, 128], 1, 128, 128, 1)), Form::TALL),
     Family::Sm100Attention(products(tiles([128, 128], 1, 64, 128, 1)), Form::TALL.paired()),

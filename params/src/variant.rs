@@ -6,7 +6,7 @@ use crate::few::Few;
 use crate::gathered::Gathering;
 use crate::schedule::Joining;
 use crate::sm100::{self, Form};
-use crate::{rowwise, sm80, sm90, wide};
+use crate::{decode, rowwise, sm80, sm90, wide};
 
 /// A GPU architecture with kernels of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,8 @@ pub enum Source {
     Direct,
     /// By threads' copies, in any format: the threads then widen FP8 or transpose V.
     Converted,
+    /// In FP8, by TMA. They are widened in registers.
+    Fp8,
 }
 
 /// The tile sizes of an attention kernel over dense, ragged or paged keys.
@@ -100,9 +102,11 @@ impl Tiling {
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "d{}v{}_m{}x{}_n{}", self.qk_dim, self.v_dim, self.panels, self.panel_rows, self.keys)?;
-        if self.source == Source::Converted {
-            f.write_str("_converted")?;
-        }
+        f.write_str(match self.source {
+            Source::Direct => "",
+            Source::Converted => "_converted",
+            Source::Fp8 => "_fp8",
+        })?;
         if !self.softmax {
             f.write_str("_products")?;
         }
@@ -125,6 +129,8 @@ pub enum Family {
     Sm100Attention(Tiling, Form),
     /// The same over gathered keys.
     Sm100Gathered,
+    /// Attention for sequences of at most 8 rows to a KV head, from Hopper on.
+    Decode(Tiling),
     /// Attention over gathered keys for tiles of few rows, on any architecture.
     Few(Few),
     /// Joins the pieces of tiles whose keys were split.
@@ -155,6 +161,7 @@ impl Family {
             Self::Sm90Wide(_) => "wide",
             Self::Sm90WideGathered(_) | Self::Sm100Gathered => "wide_gathered",
             Self::Sm100Attention(..) => "attention",
+            Self::Decode(_) => "decode",
             Self::Few(_) => "few",
             Self::Combine => "combine",
             Self::Merge => "merge",
@@ -166,7 +173,7 @@ impl Family {
     pub const fn tiling(self) -> Option<Tiling> {
         match self {
             Self::Sm80Attention(tiling) | Self::Sm90Attention(tiling) | Self::Sm90Wide(tiling) => Some(tiling),
-            Self::Sm100Attention(tiling, _) => Some(tiling),
+            Self::Sm100Attention(tiling, _) | Self::Decode(tiling) => Some(tiling),
             _ => None,
         }
     }
@@ -229,6 +236,7 @@ impl Family {
             Self::Sm90WideGathered(qk_dim) => wide::footprint(qk_dim),
             Self::Sm100Attention(tiling, form) => sm100::footprint(tiling, form),
             Self::Sm100Gathered => sm100::footprint(sm100::GATHERED, Form::FOLDED),
+            Self::Decode(tiling) => decode::footprint(tiling),
             Self::Few(few) => few.footprint(),
             Self::Combine => Footprint { threads: Joining::THREADS, shared_bytes: 0, ctas_per_sm: 2 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },

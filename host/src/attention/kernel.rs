@@ -27,9 +27,12 @@ pub(super) fn choose(problem: &Problem, target: Target) -> Result<Family> {
 }
 
 /// TMA takes some 33 clocks for a box of any size, so threads are faster at pages that leave it under 8 rows a box.
+fn has_small_runs(problem: &Problem) -> bool {
+    matches!(problem.keys, Keys::Paged { page_size, .. } if !page_size.is_multiple_of(8))
+}
+
 fn source(problem: &Problem) -> Source {
-    let has_small_runs = matches!(problem.keys, Keys::Paged { page_size, .. } if !page_size.is_multiple_of(8));
-    if problem.transposed_v || problem.format == Format::Fp8 || has_small_runs && problem.head_dim <= 256 {
+    if problem.transposed_v || problem.format == Format::Fp8 || has_small_runs(problem) && problem.head_dim <= 256 {
         Source::Converted
     } else {
         Source::Direct
@@ -38,10 +41,21 @@ fn source(problem: &Problem) -> Source {
 
 fn can_run(problem: &Problem, family: Family, tiling: Tiling, target: Target) -> bool {
     let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
+    if let Family::Decode(_) = family {
+        return is_wide_enough && suits_decode(problem, tiling);
+    }
     let takes_values = if problem.k_as_v { tiling.takes_keys_as_values() } else { tiling.takes_separate_values() };
     // The Ampere kernel takes anything. Later architectures use it only for what their own kernels cannot convert.
     let takes_source = target.arch == Arch::Sm80 || tiling.source == source(problem);
     tiling.softmax && is_wide_enough && takes_source && (takes_values || matches!(family, Family::Sm80Attention(_)))
+}
+
+/// Whether one tile holds all the rows that meet a KV head's keys, and TMA can bring those as they are.
+fn suits_decode(problem: &Problem, tiling: Tiling) -> bool {
+    let rows = problem.queries.max_len().saturating_mul(problem.heads / problem.kv_heads);
+    let takes_format = (tiling.source == Source::Fp8) == (problem.format == Format::Fp8);
+    let takes_layout = !(problem.transposed_v || problem.k_as_v || has_small_runs(problem));
+    rows <= tiling.panel_rows as usize && takes_format && takes_layout && !problem.batch_invariant
 }
 
 /// Whether CTAs that share their products would get the same keys. That depends on the sizes, which must not choose

@@ -9,15 +9,16 @@ use crate::{Keys, Problem, Result};
 
 pub(crate) fn encode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
     let encoder = Encoder { queue, problem, args };
-    let q = encoder.panels(args.q, args.k.dim)?;
-    // A map that is not used must still be valid, as the kernel warms it.
-    let unused = KeyMaps { run: q, piece: q, row: q };
-    Ok(Maps {
-        q,
-        out: if args.outputs.unnormalised { q } else { encoder.panels(args.outputs.out, args.v.dim)? },
-        k: encoder.blocks(args.k)?.unwrap_or(unused),
-        v: encoder.blocks(args.v)?.unwrap_or(unused),
-    })
+    let mut maps = encoder.inputs(Storage::Plain)?;
+    if !args.outputs.unnormalised {
+        maps.out = encoder.panels(args.outputs.out, args.v.dim)?;
+    }
+    Ok(maps)
+}
+
+/// The decode kernel loads FP8 too, and stores by its threads.
+pub(super) fn encode_for_decode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
+    Encoder { queue, problem, args }.inputs(args.k.storage)
 }
 
 struct Encoder<'a> {
@@ -27,6 +28,15 @@ struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
+    /// The maps of Q, and of K and V if they are stored as TMA is to load them.
+    fn inputs(&self, loaded: Storage) -> Result<Maps> {
+        let q = self.panels(self.args.q, self.args.k.dim)?;
+        // A map that is not used must still be valid, as the kernel warms it.
+        let unused = KeyMaps { run: q, piece: q, row: q };
+        let blocks = |operand: args::Operand| if operand.storage == loaded { self.blocks(operand) } else { Ok(unused) };
+        Ok(Maps { q, out: q, k: blocks(self.args.k)?, v: blocks(self.args.v)? })
+    }
+
     fn panels(&self, rows: Rows, dim: u32) -> Result<TensorMap> {
         let ([outer, tokens], schedule) = (query_extents(self.problem.queries), &self.args.schedule);
         let [outer_stride, token_stride, head_stride] = rows.strides;
@@ -34,11 +44,9 @@ impl Encoder<'_> {
         self.map(rows.address, dim, axes, [schedule.tile_heads, schedule.panel_tokens])
     }
 
-    /// `None` for an operand that TMA does not load.
-    fn blocks(&self, operand: args::Operand) -> Result<Option<KeyMaps>> {
-        if operand.storage != Storage::Plain {
-            return Ok(None);
-        }
+    fn blocks(&self, operand: args::Operand) -> Result<KeyMaps> {
+        // Two FP8 codes pass for one element.
+        let columns = if operand.storage == Storage::Fp8 { operand.dim / 2 } else { operand.dim };
         let Args { batch, pages, schedule, q, .. } = self.args;
         let (outer, tokens) = match self.problem.keys {
             Keys::Paged { .. } => (pages.count, pages.size),
@@ -50,8 +58,8 @@ impl Encoder<'_> {
         // With no keys at all, every load is out of range, but a map cannot be empty.
         let (address, axes) =
             if operand.rows.exists() { (operand.rows.address, axes) } else { (q.address, [(1, 0); 3]) };
-        let map = |height| self.map(address, operand.dim, axes, [height, 1]);
-        Ok(Some(KeyMaps { run: map(schedule.run_rows)?, piece: map(piece_rows(schedule.run_rows))?, row: map(1)? }))
+        let map = |height| self.map(address, columns, axes, [height, 1]);
+        Ok(KeyMaps { run: map(schedule.run_rows)?, piece: map(piece_rows(schedule.run_rows))?, row: map(1)? })
     }
 
     /// `axes` are the extents and strides outside the channels, innermost first. The box is one slab by `extents`.

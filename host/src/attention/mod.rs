@@ -57,8 +57,11 @@ impl Lowering for Attention {
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
         let mut args = arguments::of(&self.problem, self.tiling.softmax, self.schedule, tensors);
-        let takes_maps = !matches!(self.variant.family, Family::Sm80Attention(_));
-        let maps = takes_maps.then(|| maps::encode(queue, &self.problem, &args)).transpose()?;
+        let maps = match self.variant.family {
+            Family::Sm80Attention(_) => None,
+            Family::Decode(_) => Some(maps::encode_for_decode(queue, &self.problem, &args)?),
+            _ => Some(maps::encode(queue, &self.problem, &args)?),
+        };
         let mut launch = Launch::of(self.variant, self.ctas);
         match self.schedule.order {
             Order::Paired => launch.cluster = 2,

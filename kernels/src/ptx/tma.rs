@@ -43,6 +43,17 @@ impl Map {
         }
     }
 
+    /// The same, for a box that is then loaded with [`Reuse::Never`]. It pushes out nothing that will be wanted again.
+    pub fn prefetch_for_one_use(self, [x, y, z, w]: [u32; 4]) {
+        // SAFETY: it changes only a cache.
+        unsafe {
+            ordered!(
+                "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [{}, {{{}, {}, {}, {}}}], {};",
+                in(reg64) self.0, in(reg32) x, in(reg32) y, in(reg32) z, in(reg32) w, in(reg64) Reuse::Never as u64
+            )
+        }
+    }
+
     /// Copies a box to shared memory, and counts its bytes on `arrived`.
     pub fn load(self, [x, y, z, w]: [u32; 4], to: u32, arrived: Barrier, reuse: Reuse) {
         // SAFETY: the map bounds the source, and no Rust reference points into shared memory.

@@ -41,6 +41,7 @@ use crate::ptx::tcgen05::{self, Cell};
 use crate::ptx::{cluster, cta, grid, shared, warp};
 use crate::ring::Consumer;
 use crate::schedule::SharedWork;
+use crate::schedule::Walker;
 use crate::source::tma::schedule_and_load_queries;
 use crate::tile::Tile;
 use links::Links;
@@ -102,7 +103,15 @@ fn run(task: Task) {
         match warp {
             0 => {
                 let (works, queries) = (links.works.producer(), links.queries.producer());
-                schedule_and_load_queries(task.maps, task.call, KEYS, PANELS, works, queries, links.pace);
+                schedule_and_load_queries(
+                    task.maps,
+                    task.call,
+                    KEYS,
+                    PANELS,
+                    (works, queries),
+                    links.pace,
+                    Walker::ON_TIME,
+                );
             }
             1 if THREADS_COPY => {}
             1 => task.load(links, 0),

@@ -11,9 +11,9 @@ pub mod converted;
 pub mod gather;
 #[cfg(not(arch = "sm80"))]
 pub mod pace;
-#[cfg(not(arch = "sm80"))]
-pub mod prefetch;
 pub mod record;
+#[cfg(not(arch = "sm80"))]
+pub mod scout;
 #[cfg(not(arch = "sm80"))]
 pub mod tma;
 

@@ -1,16 +1,16 @@
 //! The loading roles of the kernels that use TMA. Each is one warp.
 
-use fmha_params::args::{Args, KeyMaps, Maps, piece_rows};
+use fmha_params::args::{Args, KeyMaps, Maps, Storage, piece_rows};
 use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::schedule::{Call, Order, Work};
 
-use super::KeyPlace;
 use super::pace::Pace;
+use super::{KeyPlace, scout};
 use crate::ptx::barrier::Barrier;
 use crate::ptx::tma::{Map, Reuse};
 use crate::ptx::{cluster, grid, warp};
 use crate::ring::{Consumer, Producer};
-use crate::schedule::{SharedWork, ThisWarp, start_walk};
+use crate::schedule::{SharedWork, Walker};
 use crate::tile::{Shared, Tile};
 
 /// The coordinates of one slab of a panel, in Q and in the output.
@@ -19,21 +19,37 @@ pub fn panel_box(args: &Args, work: &Work, panel: u32, slab: u32) -> [u32; 4] {
 }
 
 /// Walks the schedule in blocks of `keys`, tells the other roles of each tile, and loads its `panels` of Q.
+/// A [`scout`] goes as far as the first tile, and prefetches for it.
 pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     maps: &Maps,
     call: &impl Call,
     keys: u32,
     panels: u32,
-    mut works: Producer<SharedWork>,
-    mut queries: Producer<Tile<ROWS, DIM>>,
+    (mut works, mut queries): (Producer<SharedWork>, Producer<Tile<ROWS, DIM>>),
     mut pace: Option<Pace>,
+    walker: Walker,
 ) {
     let (args, map, leader) = (call.args(), Map::new(&maps.q), warp::lane() == 0);
     let slabs = Tile::<ROWS, DIM>::SLABS;
     map.warm();
-    let mut walk = start_walk(call, keys);
+    let prefetch_queries = |work: &Work| {
+        if warp::lane() < panels * slabs {
+            map.prefetch(panel_box(args, work, warp::lane() / slabs, warp::lane() % slabs));
+        }
+    };
+    let mut walk = walker.start(call, keys);
     loop {
-        let work = walk.next(call, ThisWarp);
+        let work = walk.next(call, walker);
+        if walker.is_scout {
+            prefetch_queries(&work);
+            return scout::prefetch_keys(
+                maps,
+                args,
+                &work,
+                keys,
+                if args.k.storage == Storage::Fp8 { slabs / 2 } else { slabs },
+            );
+        }
         // Every other role waits for this one, so one wait covers them all.
         grid::wait_for_earlier_kernels();
         let (slot, published) = works.acquire();
@@ -43,9 +59,7 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
             return;
         }
         // Q's buffers come free only just before they are needed again, so its way from DRAM starts now.
-        if warp::lane() < panels * slabs {
-            map.prefetch(panel_box(args, &work, warp::lane() / slabs, warp::lane() % slabs));
-        }
+        prefetch_queries(&work);
         for panel in 0..panels {
             let (tile, full) = queries.acquire();
             full.expect_if(leader, args.schedule.panel_tokens * args.schedule.tile_heads * slabs * ROW_BYTES);
@@ -115,7 +129,7 @@ impl<'a> BlockLoader<'a> {
                 warp::sync();
             }
         }
-        if self.args.schedule.order == Order::Paired {
+        if self.is_paired() {
             ring.drain();
         }
     }
@@ -176,6 +190,10 @@ impl<'a> BlockLoader<'a> {
         }
     }
 
+    fn is_paired(self) -> bool {
+        crate::VARIANT.family.shares_loads() && self.args.schedule.order == Order::Paired
+    }
+
     /// Where to fetch `count` rows from key `first` on: from out of range, if nobody sees any of them.
     fn place(self, work: &Work, first: u32, count: u32) -> KeyPlace {
         if work.seen.overlap(first, count) == 0 { NOWHERE } else { KeyPlace::of(self.args, work, first) }
@@ -199,7 +217,7 @@ impl<'a> BlockLoader<'a> {
     ) {
         let (schedule, slabs) = (&self.args.schedule, Tile::<KEYS, DIM>::SLABS);
         let source = |slab: u32| [(self.first_slab + slab) * SLAB_COLUMNS, place.token, head, place.outer];
-        if cfg!(arch = "sm90") && slabs % 2 == 0 && schedule.order == Order::Paired {
+        if cfg!(arch = "sm90") && slabs % 2 == 0 && self.is_paired() {
             for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
                 map.load_for_pair(source(slab), tile.slab_row(slab, row), full);
             }

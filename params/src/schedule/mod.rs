@@ -79,8 +79,6 @@ pub struct Pieces {
 impl Schedule {
     /// The bytes at the start of the workspace that must be zero in [`Order::Tickets`].
     pub const COUNTER_BYTES: u64 = 16;
-    /// The rows of pieces start on such boundaries: stores that fill L2's sectors by halves take half as long again.
-    const ROW_ALIGNMENT: u32 = 64;
 
     /// All token tiles of the call.
     pub fn all_token_tiles(&self) -> u32 {
@@ -133,11 +131,16 @@ impl Schedule {
     }
 
     fn table_bytes(&self) -> u64 {
-        (Self::COUNTER_BYTES + 8 * u64::from(self.tiles())).next_multiple_of(Self::ROW_ALIGNMENT.into())
+        Self::aligned(Self::COUNTER_BYTES + 8 * u64::from(self.tiles()))
     }
 
     fn piece_row_bytes(&self) -> u64 {
-        (4 * (self.piece_dim + 2)).next_multiple_of(Self::ROW_ALIGNMENT).into()
+        Self::aligned(u64::from(4 * self.piece_dim + 8))
+    }
+
+    /// The rows of pieces start on whole sectors of L2: stores that fill them by halves take half as long again.
+    fn aligned(bytes: u64) -> u64 {
+        (bytes + 63) & !63
     }
 }
 

@@ -1,5 +1,7 @@
 //! Keys and values that threads widen or transpose on their way.
 
+use std::ops::RangeInclusive;
+
 use float8::F8E4M3;
 use fmha::{DType, Format, Mask, Operand, Problem};
 
@@ -18,19 +20,25 @@ pub fn register(suite: &mut Suite) {
     }
     suite.case("many_uneven_tiles", Case::dense(&[(260, 400); 2], 2, 64).mask(Mask::Causal).with(fp8));
     for dtype in [DType::Bf16, DType::F16] {
-        suite.test(&format!("every_fp8_code_in_{dtype}"), move |target| every_code(target, dtype));
+        let halves = [0..=127, 128..=255];
+        suite.test(&format!("every_fp8_code_in_{dtype}"), move |target| {
+            // Rows of 128 go to the decode kernel.
+            every_code(target, dtype, 0..=255)?;
+            halves.clone().into_iter().try_for_each(|codes| every_code(target, dtype, codes))
+        });
     }
 }
 
-/// With one key, the output is its value: here all 256 codes, subnormal numbers and NaN included.
-fn every_code(target: &Target, dtype: DType) -> Outcome {
-    let case = Case::single(1, 1, 256).dtype(dtype).data(Data::Probe).with(|problem| problem.format(Format::Fp8));
-    let (mut image, codes) = (case.image()?, Vec::from_iter(0..=u8::MAX));
+/// With one key, the output is its value: here these `codes`, subnormal numbers and NaN included.
+fn every_code(target: &Target, dtype: DType, codes: RangeInclusive<u8>) -> Outcome {
+    let case =
+        Case::single(1, 1, codes.len()).dtype(dtype).data(Data::Probe).with(|problem| problem.format(Format::Fp8));
+    let (mut image, codes) = (case.image()?, Vec::from_iter(codes));
     image.bytes_mut(Operand::V, &[0, 0, 0])[..codes.len()].copy_from_slice(&codes);
     image.fill(Operand::VScale, |_| 1.0);
     let found = target.run(&case, &target.plan(&case)?, &image)?.values(Operand::Out);
-    for code in codes {
-        let (expected, found) = (F8E4M3::from_bits(code).to_f32(), found[usize::from(code)]);
+    for (column, code) in codes.into_iter().enumerate() {
+        let (expected, found) = (F8E4M3::from_bits(code).to_f32(), found[column]);
         ensure!(found == expected || found.is_nan() && expected.is_nan(), "{code:#x} is {expected}, not {found}");
     }
     Ok(())

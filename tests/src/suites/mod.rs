@@ -6,6 +6,7 @@ mod basic;
 mod blackwell;
 mod calibration;
 mod converted;
+mod decode;
 mod exact;
 mod faults;
 mod foreign;
@@ -35,6 +36,7 @@ const SUITES: &[(&str, Register)] = &[
     ("faults", foreign::register),
     ("exact", exact::register),
     ("converted", converted::register),
+    ("decode", decode::register),
     ("limits", limits::register),
     ("gathered", gathered::register),
     ("merge", merge::register),

@@ -5,7 +5,7 @@
 //! | 0 | walks the schedule and loads Q | `works`, `queries` | |
 //! | 1 | loads K | `keys` | `works` |
 //! | 2 | loads V | `values` | `works` |
-//! | 3 | with one panel, as in decode, prefetches the first blocks | L2 | |
+//! | 3 | with one panel, the [scout](crate::source::scout) | L2 | |
 //! | 4 to 7, 8 to 11, ... | one warpgroup for each panel: [`compute`] | the output | all four rings |
 //!
 //! For FP8 or a transposed V, the warps after those copy K and V in place of warps 1 and 2.
@@ -21,11 +21,10 @@ use fmha_params::variant::{Source, Tiling};
 
 use crate::ptx::{barrier, cluster, cta, grid, shared, warp};
 use crate::ring::{Ring, STAGE_BARRIER_BYTES};
-use crate::schedule::SharedWork;
+use crate::schedule::{SharedWork, Walker};
 #[cfg(converted)]
 use crate::source::converted::BlockCopier;
 use crate::source::pace::Pace;
-use crate::source::prefetch;
 use crate::source::tma::{BlockLoader, schedule_and_load_queries};
 use crate::tile::{Shared, Tile};
 
@@ -135,16 +134,12 @@ crate::entry!(|maps: &Maps, args: Args| {
 });
 
 fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
+    let is_scout = PANELS == 1 && !IS_CONVERTED && warp == 3;
     match warp {
-        0 => schedule_and_load_queries(
-            maps,
-            args,
-            KEYS,
-            PANELS,
-            rings.works.producer(),
-            rings.queries.producer(),
-            rings.pace,
-        ),
+        _ if warp == 0 || is_scout => {
+            let ends = (rings.works.producer(), rings.queries.producer());
+            schedule_and_load_queries(maps, args, KEYS, PANELS, ends, rings.pace, Walker { is_scout })
+        }
         1 | 2 if IS_CONVERTED => {}
         1 => BlockLoader::keys(maps, args, rings.keys_are_values)
             .pacing(rings.pace)
@@ -152,7 +147,6 @@ fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
         2 if !rings.keys_are_values => {
             BlockLoader::values(maps, args).run(rings.works.consumer(), rings.values.producer())
         }
-        3 if PANELS == 1 => prefetch::first_blocks(args, KEYS),
         _ => {}
     }
 }
