@@ -6,7 +6,7 @@
 
 mod op;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 use fmha::{Keys, Mask, Operand, Queries};
 use op::Attention;
 
@@ -125,7 +125,7 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
 }
 
 /// [`flash_attn_varlen_windowed`] over `k` and `v` of `(pages, page_block_size, kv_heads, dim)`, with a `block_table` of
-/// `(batch, max_pages)`. Pages may have any size. `mm_prefix_ranges` must be `None`.
+/// `(batch, max_pages)`. Pages may have any size. `seqlens_k` must be u32, and `mm_prefix_ranges` `None`.
 pub fn flash_attn_varlen_paged_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -143,6 +143,10 @@ pub fn flash_attn_varlen_paged_windowed(
     softcap: Option<f32>,
 ) -> Result<Tensor> {
     refuse("mm_prefix_ranges", mm_prefix_ranges)?;
+    // candle cannot subtract i32 on a GPU.
+    if seqlens_k.dtype() != DType::U32 {
+        bail!("with a block table, seqlens_k must be u32, not {}", seqlens_k.dtype().as_str());
+    }
     let queries = ragged(q, seqlens_q, max_seqlen_q)?;
     let kv_lens = (seqlens_k.narrow(0, 1, queries.batch())? - seqlens_k.narrow(0, 0, queries.batch())?)?;
     let max_pages = block_table.dim(1)?.min(max_seqlen_k.div_ceil(page_block_size.max(1)));

@@ -1,4 +1,4 @@
-//! The adapter against fmha's reference. Each test needs a GPU: `-- --include-ignored`.
+//! The adapter against fmha's reference. Most tests need a GPU: `-- --include-ignored`.
 
 use candle_core::{Device, Result, Tensor};
 use fmha::{DType, Keys, Mask, Operand, Problem, Queries, Tensors, bf16, reference};
@@ -79,5 +79,16 @@ fn ragged_and_paged_batches() -> Result<()> {
     );
     let keys = Keys::Paged { pages: 6, page_size: 16, max_pages: 4 };
     assert_right(out, causal(keys), inputs().page_table(&pages).kv_lens(&[20, 45]));
+    Ok(())
+}
+
+#[test]
+fn refusals_say_what_is_needed() -> Result<()> {
+    let x = Tensor::from_slice(&values(1, 0), (1, 1, 1, DIM), &Device::Cpu)?;
+    assert!(flash_attn(&x, &x, &x, SCALE, false).unwrap_err().to_string().contains("CUDA"));
+    let starts = Tensor::new(&[0_i32, 1], &Device::Cpu)?;
+    let out =
+        flash_attn_varlen_paged_windowed(&x, &x, &x, &starts, &starts, &x, None, 1, 1, SCALE, None, None, 1, None);
+    assert!(out.unwrap_err().to_string().contains("seqlens_k must be u32"));
     Ok(())
 }
