@@ -21,7 +21,7 @@ impl Kit {
     pub fn open(folder: &Path) -> Result<Self> {
         let commit = fs::read_to_string(folder.join("commit"));
         let commit = commit.with_context(|| format!("{} is no kit; `cargo xtask kit` makes one", folder.display()))?;
-        Ok(Self { folder: folder.canonicalize()?, commit })
+        Ok(Self { folder: folder.canonicalize()?, commit: commit.trim().to_owned() })
     }
 
     pub fn program(&self, name: &str) -> PathBuf {

@@ -13,6 +13,11 @@ use crate::shell::Run;
 use crate::workspace::{ALONE, EXAMPLES, GPU_EXAMPLES};
 use crate::{python, tools};
 
+/// Each has a process of its own, so that a fault that ends one context leaves the others alone.
+const TARGETS: [&str; 3] = ["cuda", "cust", "cuda_sm80"];
+/// The Python tests that compile or start processes.
+const SLOW_PYTHON: [&str; 3] = ["compile", "transformers", "distributed"];
+
 #[derive(Args)]
 pub struct Options {
     /// Run this kit, with `python3` and its torch and pytest, and build nothing. Peers are taken from PYTHONPATH.
@@ -76,15 +81,16 @@ fn stages(kit: &Kit, python: &Path, out: &Path, quick: bool) -> Vec<Vec<Job>> {
     small.push(job("c", 60, &kit.program("c"), &["cuda"]));
     small.push(job("interop", 60, &kit.program("interop"), &["--ignored"]));
 
-    // One process for each target, so that a fault that ends one context leaves the other targets alone.
-    const TARGETS: [&str; 3] = ["cuda", "cust", "cuda_sm80"];
     let parity =
         |name: &str, arguments: &[&str]| job(&format!("parity {name}"), 1200, &kit.program("parity"), arguments);
     let mut tests = Vec::from(TARGETS.map(|it| parity(it, &["--quiet", &format!("{it}::"), "--skip", ALONE])));
-    let slow = ["compile", "transformers", "distributed"].map(|it| format!("--ignore=python/tests/test_{it}.py"));
-    let slow = slow.iter().map(String::as_str).filter(|_| quick);
-    let pytest: Vec<_> = ["-m", "pytest", "--quiet", "--tb=short", "-rfEs"].into_iter().chain(slow).collect();
-    tests.push(job("python", 1200, python, &pytest));
+    let pytest = |name: &str, files: &[&str]| {
+        job(name, 1200, python, &[&["-m", "pytest", "--quiet", "--tb=short", "-rfEs"], files].concat())
+    };
+    let file = |name| format!("python/tests/test_{name}.py");
+    let others = SLOW_PYTHON.map(|name| format!("--ignore={}", file(name)));
+    tests.push(pytest("python", &others.each_ref().map(String::as_str)));
+    tests.extend(SLOW_PYTHON.iter().filter(|_| !quick).map(|it| pytest(&format!("python {it}"), &[&file(it)])));
 
     let mut stages = vec![first, small, tests];
     stages.extend(TARGETS.map(|it| vec![parity(&format!("{it} alone"), &["--quiet", &format!("{it}{ALONE}")])]));

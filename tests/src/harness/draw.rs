@@ -70,6 +70,7 @@ pub fn for_random<C: Debug>(
         Ok(())
     })?;
     if target.kind.is_gpu() || SETTINGS.cases.is_some() || SETTINGS.skip_unsupported {
+        let count = count.saturating_sub(SETTINGS.part).div_ceil(SETTINGS.parts);
         println!("{}: {} of {count} cases in {:.1?}", target.test, done.into_inner(), start.elapsed());
     }
     Ok(())
