@@ -4,35 +4,36 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
-/// In the names of the kernels in which one lane arrives on an mbarrier for others, which racecheck does not follow.
-const HANDING_OVER: [&str; 3] = ["_attention_", "_wide_", "_few_"];
+/// In the names of the kernels with no mbarrier. In the others one lane arrives for many, which racecheck does not follow.
+const WITHOUT_ROLES: [&str; 4] = ["_mma_", "_combine_", "_merge_", "_append_"];
 
-/// Replaces the explained reports in `log` with their counts, and fails if there are others.
+/// Replaces the explained reports in `log` with their counts, and fails if racecheck has counted any others.
 pub fn review(log: &mut String) -> Result<()> {
-    let (mut explained, mut faults, mut kept) = (BTreeMap::<_, u32>::new(), 0, String::new());
+    let (mut explained, mut totals, mut kept) = (BTreeMap::<_, usize>::new(), Vec::new(), String::new());
     let mut is_explained = false;
     for line in log.lines() {
-        let text = line.trim_start_matches(['=', ' ']);
-        if let Some((severity, access)) = text.split_once(": Race reported between ") {
+        // A test's progress may come before it on the line.
+        let text = line.rsplit("=========").next().unwrap_or_default().trim();
+        // A warning is a hazard within one warp, which no mbarrier explains and the simulator does not look for.
+        if let Some(access) = text.strip_prefix("Error: Race reported between ") {
             let kernel = access.rsplit(' ').next().and_then(|place| place.split('+').next()).unwrap_or_default();
-            // A warning is a hazard within one warp, which no mbarrier explains and the simulator does not look for.
-            is_explained = severity == "Error" && HANDING_OVER.iter().any(|part| kernel.contains(part));
-            match is_explained {
-                true => *explained.entry(kernel).or_default() += 1,
-                false => faults += 1,
-            }
+            is_explained = !WITHOUT_ROLES.iter().any(|part| kernel.contains(part));
+            *explained.entry(kernel).or_default() += usize::from(is_explained);
         } else if !text.starts_with("and ") && !text.is_empty() {
             is_explained = false;
+        }
+        if let Some(summary) = text.strip_prefix("RACECHECK SUMMARY: ") {
+            totals.push(summary.split(' ').next().unwrap_or_default().parse::<usize>()?);
         }
         if !is_explained {
             kept.extend([line, "\n"]);
         }
     }
-    let is_complete = log.contains("RACECHECK SUMMARY");
     kept.extend(explained.iter().map(|(kernel, count)| format!("{kernel}: {count} reports of hand-overs\n")));
+    let (total, explained) = (totals.iter().sum::<usize>(), explained.values().sum::<usize>());
     *log = kept;
-    ensure!(is_complete, "racecheck gave no summary");
-    ensure!(faults == 0, "{faults} of racecheck's reports are not explained");
+    ensure!(!totals.is_empty(), "racecheck gave no summary");
+    ensure!(total == explained, "only {explained} of racecheck's {total} reports are explained");
     Ok(())
 }
 
@@ -55,7 +56,7 @@ mod tests {
     fn only_hand_overs_between_warps_are_excused() {
         let summary = "========= RACECHECK SUMMARY: 1 hazard displayed\nsm90_few_f16: 1 reports of hand-overs\n";
         assert_eq!(reviewed("Error", "sm90_few_f16"), (summary.to_owned(), true));
-        for (severity, kernel) in [("Warning", "sm90_few_f16"), ("Error", "sm80_mma_f16")] {
+        for (severity, kernel) in [("Warning", "sm90_few_f16"), ("Error", "sm80_mma_f16"), ("Fatal", "sm90_few_f16")] {
             let (log, passed) = reviewed(severity, kernel);
             assert!(!passed && log.contains("+0xdb20"), "{log}");
         }
