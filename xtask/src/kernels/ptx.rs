@@ -35,7 +35,7 @@ pub fn finish(ptx: &str, variant: Variant) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use fmha_params::variant::{Arch, Element, Family};
+    use fmha_params::variant::{Arch, Element, Family, Footprint};
 
     use super::*;
 
@@ -44,7 +44,9 @@ mod tests {
     #[test]
     fn the_entry_gets_its_bounds() {
         let finished = finish(".visible .entry sm90_combine_f16(\n) // why\n{\n\tret;\n}", VARIANT).unwrap();
-        assert_eq!(finished, ".visible .entry sm90_combine_f16(\n)\n.maxntid 128\n.minnctapersm 4\n{\nret;\n}\n");
+        let Footprint { threads, ctas_per_sm, .. } = VARIANT.family.footprint();
+        let bounds = format!(".maxntid {threads}\n.minnctapersm {ctas_per_sm}");
+        assert_eq!(finished, format!(".visible .entry sm90_combine_f16(\n)\n{bounds}\n{{\nret;\n}}\n"));
     }
 
     #[test]
