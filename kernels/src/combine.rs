@@ -1,70 +1,112 @@
 //! Joins the pieces of the tiles that were cut along their keys. [`Joining`] says which thread takes what.
+//!
+//! A warp with an SM to itself takes 5 clocks for an instruction, so all that needs no memory comes before the wait for
+//! the attention kernel.
 
 use core::array::from_fn;
 
-use fmha_params::args::Args;
+use fmha_params::args::{Args, Outputs, PerHead, Rows};
 use fmha_params::divide;
-use fmha_params::schedule::{Joining, Pieces, Portion, TokenTile};
+use fmha_params::schedule::{Joining, TokenTile};
 
 use crate::epilogue::Target;
 use crate::join::{join, join_lanes};
-use crate::ptx::{cta, global, grid, warp};
+use crate::ptx::{cta, global, grid, pin, warp};
 use crate::schedule::ThisWarp;
 use crate::softmax::Totals;
 
 crate::entry!(|args: Args, joining: Joining| {
     grid::let_next_kernel_start();
-    combine(&args, joining);
+    let row = CutRow::find(&args, joining.portion(grid::cta(), cta::thread()).row);
+    warp::sync();
+    if joining.is_wide {
+        combine::<{ Joining::WIDE as usize }>(&args, joining, row);
+    } else {
+        combine::<{ Joining::NARROW as usize }>(&args, joining, row);
+    }
 });
 
-/// All that needs no memory comes before the wait.
-fn combine(args: &Args, joining: Joining) {
-    let (schedule, portion) = (&args.schedule, joining.portion(grid::cta(), cta::thread()));
-    let (tile, row) = divide(portion.row, schedule.piece_rows);
-    let (token_tile, head_tile) = divide(tile, schedule.head_tiles);
-    let (token, head) = divide(row, schedule.tile_heads);
-    let head = head_tile * schedule.tile_heads + head;
-    if args.batch.cu_seqlens_q != 0 {
-        grid::wait_for_earlier_kernels();
-    }
-    let tokens = TokenTile::new(args, token_tile, ThisWarp);
-    let place = [tokens.q_outer(args), tokens.queries.start + tokens.tokens.start + token, head];
-    let (exists, record) = (token < tokens.tokens.len(), schedule.pieces_at(token_tile, head_tile));
-    if args.outputs.sink.exists() {
-        global::prefetch(args.outputs.sink.at(head));
-    }
-    warp::sync();
-    grid::wait_for_earlier_kernels();
+/// A row of a tile that may have been cut.
+struct CutRow {
+    exists: bool,
+    /// Where its tile's [`Pieces`](fmha_params::schedule::Pieces) are recorded.
+    record: u64,
+    /// Where it would lie in the piece of slot 0.
+    first_piece: u64,
+    /// The outputs from this row on.
+    outputs: Outputs,
+}
 
-    // SAFETY: the workspace has a record for every tile.
-    let [first_slot, count] = unsafe { global::load_or_zeros(exists, record) };
-    if args.outputs.sink.exists() {
-        global::prefetch_near(args.outputs.sink.at(head));
-    }
-    // A record is nonsense only if two runs share the workspace at once, but even that must not lead outside it.
-    let is_cut = (count > 1) & (u64::from(first_slot) + u64::from(count) <= schedule.slots());
-    if !warp::any(is_cut) {
-        return;
-    }
-    let pieces = Pieces { first_slot, count: if is_cut { count } else { 0 } };
-    if joining.is_wide {
-        finish::<{ Joining::WIDE as usize }>(args, joining, portion, pieces, row, place);
-    } else {
-        finish::<{ Joining::NARROW as usize }>(args, joining, portion, pieces, row, place);
+impl CutRow {
+    /// Row number `index` of all tiles.
+    fn find(args: &Args, index: u32) -> Self {
+        let (schedule, outputs) = (&args.schedule, &args.outputs);
+        let (tile, row) = divide(index, schedule.piece_rows);
+        let (token_tile, head_tile) = divide(tile, schedule.head_tiles);
+        let (token, head) = divide(row, schedule.tile_heads);
+        let head = head_tile * schedule.tile_heads + head;
+        if args.batch.cu_seqlens_q != 0 {
+            grid::wait_for_earlier_kernels();
+        }
+        let tile = TokenTile::new(args, token_tile, ThisWarp);
+        let from_here = |rows: Rows| {
+            let address = rows.at(tile.q_outer(args), tile.queries.start + tile.tokens.start + token, head);
+            Rows { address: now(if rows.exists() { address } else { 0 }), ..Rows::default() }
+        };
+        let sink = now(if outputs.sink.exists() { outputs.sink.at(head) } else { 0 });
+        if outputs.sink.exists() {
+            global::prefetch(sink);
+        }
+        Self {
+            exists: token < tile.tokens.len(),
+            record: now(schedule.pieces_at(token_tile, head_tile)),
+            first_piece: now(schedule.piece_row_at(0, row)),
+            outputs: Outputs {
+                out: from_here(outputs.out),
+                lse: from_here(outputs.lse),
+                row_max: from_here(outputs.row_max),
+                row_sum: from_here(outputs.row_sum),
+                sink: PerHead { address: sink, stride: 0 },
+                unnormalised: outputs.unnormalised,
+            },
+        }
     }
 }
 
-/// Joins a thread's `N` channels of one `row` of `pieces`, and stores them at `place`.
-fn finish<const N: usize>(args: &Args, joining: Joining, portion: Portion, pieces: Pieces, row: u32, place: [u32; 3]) {
-    let (schedule, own) = (&args.schedule, joining.pieces(portion, pieces.count));
+/// Keeps the compiler from putting off the computation of `value`.
+fn now(value: u64) -> u64 {
+    let mut halves = [value as u32, (value >> 32) as u32];
+    pin(&mut halves);
+    u64::from(halves[1]) << 32 | u64::from(halves[0])
+}
+
+/// Joins and stores this thread's `N` channels of `row`.
+fn combine<const N: usize>(args: &Args, joining: Joining, row: CutRow) {
+    let (schedule, portion) = (&args.schedule, joining.portion(grid::cta(), cta::thread()));
     let column = |four: usize| portion.column + four as u32 * joining.stride();
+    let (slots, mut sizes) = (now(schedule.slots()), [schedule.piece_bytes(), args.v.dim]);
+    pin(&mut sizes);
+    let [piece_bytes, dim] = sizes;
+    grid::wait_for_earlier_kernels();
+
+    // SAFETY: the workspace has a record for every tile.
+    let [first_slot, count] = unsafe { global::load_or_zeros(row.exists, row.record) };
+    if args.outputs.sink.exists() {
+        global::prefetch_near(row.outputs.sink.address);
+    }
+    // A record is nonsense only if two runs share the workspace at once, but even that must not lead outside it.
+    let is_cut = (count > 1) & (u64::from(first_slot) + u64::from(count) <= slots);
+    if !warp::any(is_cut) {
+        return;
+    }
+    let own = joining.pieces(portion, if is_cut { count } else { 0 });
     let (sums, totals) = join::<N, { Joining::BATCH as usize }>(own.len(), |index| {
-        let at =
-            |column: u32| schedule.piece_row_at(pieces.first_slot + own.start + index, row) + u64::from(4 * column);
+        let piece = row.first_piece + u64::from(first_slot + own.start + index) * u64::from(piece_bytes);
+        let at = |column: u32| piece + u64::from(4 * column);
         let mut sums = [0.0; N];
         for four in 0..N / 4 {
             // SAFETY: the row is one of the tile's pieces', and the column is within it.
-            let words = unsafe { global::load::<4>(at(column(four).min(args.v.dim - 4))) };
+            let words = unsafe { global::load::<4>(at(column(four).min(dim - 4))) };
             [sums[4 * four], sums[4 * four + 1], sums[4 * four + 2], sums[4 * four + 3]] = words.map(f32::from_bits);
         }
         // SAFETY: the totals follow the row's channels.
@@ -73,8 +115,8 @@ fn finish<const N: usize>(args: &Args, joining: Joining, portion: Portion, piece
     });
     warp::sync();
     let (sums, totals) = join_lanes(sums, totals, joining.lanes());
-    let channels = if portion.stores & (pieces.count != 0) { args.v.dim } else { 0 };
-    let target = Target::of_result(&args.outputs, place, channels, totals, portion.column == 0);
+    let channels = if portion.stores & is_cut { dim } else { 0 };
+    let target = Target::of_result(&row.outputs, [0; 3], channels, totals, portion.column == 0);
     for four in 0..N / 4 {
         target.store_four(column(four), from_fn(|i| sums[4 * four + i]));
     }

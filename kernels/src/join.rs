@@ -17,8 +17,9 @@ pub fn join<const N: usize, const BATCH: usize>(
     while first < count {
         let parts: [_; BATCH] = from_fn(|i| part((first + i as u32).min(count - 1)));
         let max = parts.map(|(_, totals)| totals.max).into_iter().fold(totals.max, f32::max);
-        channels = channels.map(|channel| channel * weight(totals.max, max));
-        totals = Totals { max, sum: totals.sum * weight(totals.max, max) };
+        let kept = weight(totals.max, max);
+        channels = channels.map(|channel| channel * kept);
+        totals = Totals { max, sum: totals.sum * kept };
         for i in 0..BATCH {
             let (sums, own) = parts[i];
             let weight = if first + (i as u32) < count { weight(own.max, max) } else { 0.0 };

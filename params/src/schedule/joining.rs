@@ -83,7 +83,7 @@ impl Joining {
     /// Which of a row's `count` pieces a `portion` takes. Spare groups get none, so the order of the sums does not
     /// depend on how many there are, and a batch-invariant call stays so.
     pub fn pieces(self, portion: Portion, count: u32) -> Span {
-        let each = ((count.saturating_sub(1) / Self::BATCH >> self.groups) + 1) * Self::BATCH;
+        let each = (((count.saturating_sub(1) / Self::BATCH) >> self.groups) + 1) * Self::BATCH;
         Span::new(portion.group * each, count.min((portion.group + 1) * each))
     }
 

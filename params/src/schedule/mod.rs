@@ -111,12 +111,15 @@ impl Schedule {
         self.workspace + self.table_bytes() + row * self.piece_row_bytes()
     }
 
+    /// The distance between two slots.
+    pub fn piece_bytes(&self) -> u32 {
+        self.piece_rows * self.piece_row_bytes() as u32
+    }
+
     /// The size of the workspace.
     pub fn workspace_bytes(&self) -> u64 {
         match self.order {
-            _ if self.is_split() => {
-                self.table_bytes() + self.slots() * u64::from(self.piece_rows) * self.piece_row_bytes()
-            }
+            _ if self.is_split() => self.table_bytes() + self.slots() * u64::from(self.piece_bytes()),
             Order::Tickets => Self::COUNTER_BYTES,
             _ => 0,
         }
