@@ -39,11 +39,12 @@ impl SharedPlan {
     }
 }
 
-/// The warps that copy K, and as many for V, where TMA does not. A product 256 wide does not assemble for more threads.
+/// The warps that copy K, and as many for V, where TMA does not. A product 256 wide does not assemble for more threads,
+/// and two panels leave no registers for more.
 pub const fn copier_warps(tiling: Tiling) -> u32 {
     match tiling.source {
         Source::Direct | Source::Fp8 => 0,
-        Source::Converted if tiling.v_dim > 128 => 2,
+        Source::Converted if tiling.v_dim > 128 || tiling.panels > 1 => 2,
         Source::Converted => 4,
     }
 }

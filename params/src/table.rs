@@ -66,6 +66,7 @@ const SM90: &[Family] = &[
     Family::Sm90Attention(products(tiles([128, 128], 2, 64, 128, 2))),
     Family::Sm90Attention(converted(tiles([64, 64], 1, 64, 128, 6))),
     Family::Sm90Attention(converted(tiles([128, 128], 1, 64, 128, 3))),
+    Family::Sm90Attention(converted(tiles([128, 128], 2, 64, 128, 3))),
     Family::Sm90Attention(converted(tiles([256, 256], 1, 64, 64, 3))),
     Family::Sm80Attention(converted(tiles([512, 512], 1, 32, 32, 1))),
     Family::Sm80Attention(converted(tiles([576, 512], 1, 16, 32, 1))),

@@ -209,7 +209,7 @@ impl Family {
 
     /// Whether it can run in [`Order::Paired`](crate::schedule::Order::Paired).
     pub const fn shares_loads(self) -> bool {
-        matches!(self, Self::Sm90Attention(tiling) if tiling.panels > 1 && tiling.qk_dim % 128 == 0)
+        matches!(self, Self::Sm90Attention(tiling) if tiling.panels > 1 && tiling.qk_dim % 128 == 0 && matches!(tiling.source, Source::Direct))
             || self.shares_products()
             || matches!(self, Self::Sm90Wide(tiling) if tiling.qk_dim == 512)
     }

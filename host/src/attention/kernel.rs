@@ -47,7 +47,13 @@ fn can_run(problem: &Problem, family: Family, tiling: Tiling, target: Target) ->
     let takes_values = if problem.k_as_v { tiling.takes_keys_as_values() } else { tiling.takes_separate_values() };
     // The Ampere kernel takes anything. Later architectures use it only for what their own kernels cannot convert.
     let takes_source = target.arch == Arch::Sm80 || tiling.source == source(problem);
-    tiling.softmax && is_wide_enough && takes_source && (takes_values || matches!(family, Family::Sm80Attention(_)))
+    // Two panels leave few threads to copy, and a batch-invariant call would get them for its decode too.
+    let starves = problem.batch_invariant && tiling.source == Source::Converted && tiling.panels > 1;
+    tiling.softmax
+        && is_wide_enough
+        && takes_source
+        && !starves
+        && (takes_values || matches!(family, Family::Sm80Attention(_)))
 }
 
 /// Whether one tile holds all the rows that meet a KV head's keys, and TMA can bring those as they are.

@@ -39,8 +39,13 @@ const LOADERS: u32 = if IS_CONVERTED { copier_warps(TILING) } else { 1 };
 /// The tile that is ending, the one that is starting, and two that the loads may have reached.
 const WORK_STAGES: u32 = 4;
 
-/// Registers for a thread that loads and for one that computes. Threads that copy keep those that they start with.
-const REGISTERS: [u32; 2] = if PANELS == 3 { [32, 160] } else { [40, if IS_CONVERTED { 216 } else { 232 }] };
+/// Registers for a thread that loads, one that computes and one that copies. Without a number it keeps what it starts with.
+const REGISTERS: (u32, u32, Option<u32>) = match (PANELS, IS_CONVERTED) {
+    (3, _) => (32, 160, None),
+    (_, false) => (40, 232, None),
+    (1, true) => (40, 216, None),
+    (_, true) => (40, 208, Some(56)),
+};
 /// Two warpgroups can each have all the registers that a thread can.
 const TRADES_REGISTERS: bool = PANELS > 1 || IS_CONVERTED;
 
@@ -119,15 +124,25 @@ crate::entry!(|maps: &Maps, args: Args| {
     let warp = warp::index();
     if warp < 4 {
         if TRADES_REGISTERS {
-            cta::release_registers::<{ REGISTERS[0] }>();
+            cta::release_registers::<{ REGISTERS.0 }>();
         }
         load(maps, &args, rings, warp);
     } else if IS_CONVERTED && warp >= 4 * (1 + PANELS) {
+        if REGISTERS.2.is_some() {
+            cta::release_registers::<
+                {
+                    match REGISTERS.2 {
+                        Some(count) => count,
+                        None => 0,
+                    }
+                },
+            >();
+        }
         #[cfg(converted)]
         copy(&args, rings, warp - 4 * (1 + PANELS));
     } else {
         if TRADES_REGISTERS {
-            cta::claim_registers::<{ REGISTERS[1] }>();
+            cta::claim_registers::<{ REGISTERS.1 }>();
         }
         compute::run(maps, &args, rings, warp / 4 - 1);
     }

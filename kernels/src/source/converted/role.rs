@@ -31,10 +31,11 @@ impl<const WARPS: u32> BlockCopier<'_, WARPS> {
             for block in work.blocks.start..work.blocks.end + AHEAD {
                 if block < work.blocks.end {
                     self.start(&work, block, starting.acquire().0);
+                    let (share, lane) = (KEYS / WARPS, warp::lane());
                     KeyPlace::prefetch(
                         self.args,
                         &work,
-                        (block + 1) * KEYS + self.warp * (KEYS / WARPS) + warp::lane(),
+                        (block + 1) * KEYS + self.warp * share + lane * share.div_ceil(32),
                     );
                     if let (Some(pace), 0) = (pace, self.warp) {
                         pace.reach(&work, block);
