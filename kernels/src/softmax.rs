@@ -10,10 +10,13 @@ use core::marker::PhantomData;
 use fmha_params::scoring::Units;
 
 use crate::fragment::Fragment;
-use crate::ptx::{math, warp};
+use crate::ptx::{math, pin, warp};
 
 /// Past this exponent, `max * binary` is rounded too coarsely to be subtracted inside the multiplication.
 const LARGE_EXPONENT: f32 = 1024.0;
+
+/// A little under the weight of a score that passes its maximum by the slack.
+const SUSPECT_SUM: f32 = 0.98 * (1 << Units::HEADROOM) as f32;
 
 /// The running state of a thread's `ROWS` rows.
 pub struct Softmax<F, const ROWS: usize> {
@@ -23,6 +26,8 @@ pub struct Softmax<F, const ROWS: usize> {
     /// This thread's part of the sum of the weights.
     sum: [f32; ROWS],
     has_large_row: bool,
+    /// Whether [`step_lazily`](Self::step_lazily) may be lazy.
+    is_settled: bool,
     fragment: PhantomData<F>,
 }
 
@@ -47,7 +52,7 @@ pub struct Totals {
 impl<F, const ROWS: usize> Default for Softmax<F, ROWS> {
     fn default() -> Self {
         let (max, zeros) = ([f32::NEG_INFINITY; ROWS], [0.0; ROWS]);
-        Self { max, offset: zeros, sum: zeros, has_large_row: false, fragment: PhantomData }
+        Self { max, offset: zeros, sum: zeros, has_large_row: false, is_settled: false, fragment: PhantomData }
     }
 }
 
@@ -81,6 +86,41 @@ impl<F: Fragment<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
         }
         let sums = Self::fold_rows_by_twos(scores, math::add_two, |a, b| a + b);
         self.sum = from_fn(|row| self.sum[row] + sums[row]);
+    }
+
+    /// A step that gives the weights to `write`, eight at a time, and returns the factors for the output so far.
+    ///
+    /// It does not look for the maxima once every row has one. Only a sum of weights large enough to hide a score that
+    /// has outgrown its maximum makes it look, and write again. So it raises them just where [`step`](Self::step) does.
+    pub fn step_lazily<const N: usize>(
+        &mut self,
+        scores: &mut [f32; N],
+        units: &Units,
+        write: impl Fn(u32, [f32; 8]),
+    ) -> [f32; ROWS] {
+        let (mut factors, mut is_lazy) = ([1.0; ROWS], self.is_settled);
+        loop {
+            if F::any(!is_lazy) {
+                factors = self.observe(scores, units).factors;
+                let has_empty_row = self.max.iter().fold(false, |any, max| any | (*max == f32::NEG_INFINITY));
+                self.is_settled = !F::any(has_empty_row | self.has_large_row | (units.slack == 0.0));
+            }
+            let mut sums = [0.0; ROWS];
+            for group in 0..N / 8 {
+                let weights =
+                    from_fn(|i| math::exp2(math::fma(scores[8 * group + i], units.binary, self.offset[F::row(i)])));
+                write(group as u32, weights);
+                (0..8).for_each(|i| sums[F::row(i)] += weights[i]);
+                // Left for later, the additions would keep every weight in a register.
+                pin(&mut sums);
+            }
+            if !F::any(is_lazy & sums.iter().fold(false, |any, sum| any | (*sum > SUSPECT_SUM))) {
+                self.sum = from_fn(|row| self.sum[row] + sums[row]);
+                return factors;
+            }
+            // A plain `false` would make the compiler copy the loop's body.
+            is_lazy = F::any(false);
+        }
     }
 
     /// Ends the rows, and starts afresh.

@@ -36,7 +36,7 @@ pub struct Units {
 
 impl Units {
     /// Weights may grow to 2 to this power, which f16 holds with room to spare.
-    const HEADROOM: f32 = 8.0;
+    pub const HEADROOM: u32 = 8;
 
     /// The units for `scoring`. `scaled_keys` says that K has scales of its own, and `true_max` that the rows' exact
     /// maxima are wanted.
@@ -45,6 +45,6 @@ impl Units {
         let explicit = scaled_keys || scoring.softcap != 0.0 || scoring.bias.exists() || !ordinary_scale;
         let natural = if explicit { 1.0 } else { scoring.scale };
         let binary = natural * LOG2_E;
-        Self { explicit, natural, binary, slack: if true_max { 0.0 } else { Self::HEADROOM / binary } }
+        Self { explicit, natural, binary, slack: if true_max { 0.0 } else { Self::HEADROOM as f32 / binary } }
     }
 }

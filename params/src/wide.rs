@@ -11,7 +11,7 @@ pub const KEYS: u32 = 64;
 pub const REGISTER_CHANNELS: u32 = 384;
 /// What goes with a stage: its barriers, and what its loader found.
 pub const NOTE_BYTES: u32 = 80;
-/// What goes with a block's weights: each row's rescale factor, maximum and sum.
+/// Each row's rescale factor for a block, and its maximum and sum for a tile.
 pub const ROW_NOTE_BYTES: u32 = 16 * KEYS;
 /// The tile that is being stored, the one being computed, and two that the loads may have reached.
 pub const WORK_STAGES: u32 = 4;
@@ -57,7 +57,7 @@ pub const fn footprint(qk_dim: u32) -> Footprint {
 
 /// What the kernel for gathered keys of `qk_dim` channels can do.
 pub const fn gathering(qk_dim: u32) -> Gathering {
-    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [3100, 4000] } else { [4000, 5300] };
+    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [2500, 3150] } else { [3600, 4400] };
     Gathering {
         qk_dim,
         rows: 64,
@@ -67,6 +67,6 @@ pub const fn gathering(qk_dim: u32) -> Gathering {
         takes_maps: true,
         plain_clocks: Some(plain),
         fp8_clocks: Some(fp8),
-        tile_clocks: 3000,
+        tile_clocks: 6000,
     }
 }

@@ -34,20 +34,6 @@ pub unsafe fn start_or_zero(condition: bool, to: u32, from: u64) {
     }
 }
 
-/// Like [`start_or_zero`], for 4 or 8 `BYTES`.
-///
-/// # Safety
-/// Likewise.
-pub unsafe fn start_short_or_zero<const BYTES: u32>(condition: bool, to: u32, from: u64) {
-    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
-    unsafe {
-        ordered!(
-            "{{ .reg .pred p; setp.eq.u32 p, {}, 0; cp.async.ca.shared.global [{}], [{}], {}, p; }}",
-            in(reg32) u32::from(condition), in(reg32) to, in(reg64) from, const BYTES
-        )
-    }
-}
-
 /// In the `active` lanes, starts a copy of 8 or 16 `BYTES` if the source `exists`, and else of zeros.
 /// Unlike the other copies it fetches nothing around them, which for scattered rows would be wasted.
 ///

@@ -2,14 +2,15 @@
 
 use fmha_params::Span;
 use fmha_params::args::{Args, Maps, Storage};
-use fmha_params::schedule::Order;
+use fmha_params::schedule::{Order, Work};
 
 use super::half::Output;
 use super::scorer::Scores;
 use super::stage::{Filler, Side, Stage};
+use super::thread::Thread;
 use super::{KEYS, rows};
 use crate::fragment::Quad;
-use crate::ptx::warp;
+use crate::ptx::{grid, warp};
 use crate::schedule::SharedWork;
 use crate::scores;
 use crate::source::tma::BlockLoader;
@@ -61,15 +62,15 @@ pub fn load(call: Call, work: SharedWork, index: u32, filler: Filler) {
         if index & shift == 1 { BlockLoader::values(maps, args) } else { BlockLoader::keys(maps, args, shift == 0) };
     let block = work.read().blocks.start + (index >> shift);
     let (left, right): (Tile<KEYS, 256>, Tile<KEYS, { QK_DIM - 256 }>) = (tile.slabs(0), tile.slabs(4));
+    grid::wait_for_earlier_kernels();
     loader.load_when(&work.read(), block, || (left, filler.acquire(Side::LEFT)));
     warp::sync();
     loader.starting_at(4).load_when(&work.read(), block, || (right, filler.acquire(Side::RIGHT)));
 }
 
-/// Waits for a block of K or V.
-pub fn wait_for_keys(_call: Call, stage: Stage) {
-    stage.wait_until_loaded(Side::LEFT);
-    stage.wait_until_loaded(Side::RIGHT);
+/// Waits for a side of a block of K or V.
+pub fn wait_for_keys(_call: Call, stage: Stage, side: Side) {
+    stage.wait_until_ready(side, false);
 }
 
 /// What the scorer keeps of a tile's mask: the blocks that need none.
@@ -87,12 +88,13 @@ impl Masks {
 }
 
 /// Hides the scores of the keys that a row does not see.
-pub fn mask(call: Call, scores: &mut Scores, work: SharedWork, block: u32, _keys: Stage) {
+pub fn mask(call: Call, scores: &mut Scores, work: SharedWork, block: u32, _keys: Stage, thread: Thread) {
     let view = work.read().view;
-    scores::mask::<Quad, _, _>(scores, block * KEYS, rows(call).map(|row| view.keys(row.token)));
+    scores::mask::<Quad, _, _>(scores, block * KEYS, rows(call, thread).map(|row| view.keys(row.token)));
 }
 
 // Only gathered keys have anything to do at these points.
 pub fn announce_no_keys(_filler: Filler, _side: Side) {}
-pub fn widen(_call: Call, _stage: Stage, _side: Side) {}
-pub fn conclude(_call: Call, _output: &mut Output, _work: SharedWork, _side: Side) {}
+pub fn widen(_call: Call, _stage: Stage, _side: Side, _thread: Thread) {}
+pub fn prefetch_lists(_call: Call, _work: &Work) {}
+pub fn conclude(_call: Call, _output: &mut Output, _work: SharedWork, _side: Side, _thread: Thread) {}

@@ -3,17 +3,18 @@
 use fmha_params::schedule::Work;
 
 use super::source::{self, Call};
-use super::stage::{Side, Stage, Weights, is_quad_leader};
+use super::stage::{Side, Stage};
+use super::thread::Thread;
+use super::weights::{TileTotals, Weights};
 use super::{KEYS, blocks_of, release, rows, works};
 use crate::epilogue::{Target, normaliser, store_quad};
 use crate::fragment::{Fragment, Quad};
 use crate::ptx::cta::NamedBarrier;
 use crate::ptx::tma::{self, Map};
 use crate::ptx::wgmma::{self, Accumulator};
-use crate::ptx::{pin, warp};
+use crate::ptx::{pin, shared, warp};
 use crate::schedule::SharedWork;
-use crate::scores::per_head;
-use crate::sm90::output;
+use crate::scores::{self, per_head};
 use crate::softmax::Totals;
 use crate::source::tma::panel_box;
 
@@ -21,53 +22,61 @@ pub type Output = [f32; 128];
 
 /// The whole role.
 pub fn run(call: Call, side: Side) {
-    let (mut works, mut ring, mut places) = (works().consumer(), Stage::default(), Weights::default());
+    let (mut works, mut ring, thread) = (works().consumer(), Stage::default(), Thread::new());
+    let (mut places, mut totals) = (Weights::default(), TileTotals::default());
     if call.has_fp8() {
-        ring.mark_widened();
+        ring.mark_widened(side);
     }
     let items_a_block = 1 + u32::from(call.has_own_values());
-    // The first round has no tile of its own, and so only one item.
-    let (mut items, mut sinks) = (1, [0.0; 2]);
+    // A round is a tile's blocks, and then the next one's Q. The first has no tile.
+    let mut items = 1;
     loop {
-        let mut output = [0.0; _];
-        let mut totals = [Totals { max: 0.0, sum: 0.0 }; 2];
-        // A tile's blocks, and then the next one's Q.
-        let mut item = 0;
+        let (mut output, mut item, has_tile) = ([0.0; _], 0, items > 1);
         let stage = loop {
             let stage = ring.advance();
-            source::widen(call, ring, side);
-            stage.wait_until_handed(side);
+            if !has_tile {
+                // No output needs this stage, and its next load should not wait for the first block to be widened.
+                stage.wait_until_handed(side);
+                stage.release(side, call.ctas());
+            }
+            source::widen(call, ring, side, thread);
             item += 1;
             if item == items {
                 break stage;
             }
+            stage.wait_until_handed(side);
             if item & (items_a_block - 1) == 0 {
-                let weights = places.advance();
-                totals = if item + 1 == items { weights.totals() } else { totals };
-                accumulate(&mut output, weights, stage, side, item == items_a_block);
+                accumulate(&mut output, places.advance(), stage, side, thread, item == items_a_block);
             }
             stage.release(side, call.ctas());
         };
-        if items > 1 {
-            Finished { work: works.held_again().buffer, output, totals, sinks }.store(call, stage, side);
+        if has_tile {
+            let work = works.held_again().buffer;
+            source::conclude(call, &mut output, work, side, thread);
+            Finished { work, output, totals: totals.read(thread), side, thread }.store(call, stage);
             release(works.held_again());
         }
 
         let work = works.wait();
         let blocks = blocks_of(work.buffer).len();
-        if blocks == 0 {
-            return tma::wait_for_stores();
-        }
-        (items, sinks) = (blocks * items_a_block + 1, sinks_of(call, work.buffer));
         tma::wait_for_stores();
-        stage.release(side, call.ctas());
+        if blocks == 0 {
+            return;
+        }
+        if has_tile {
+            stage.release(side, call.ctas());
+        }
+        items = blocks * items_a_block + 1;
+        scores::prefetch(call.args().outputs.sink, work.buffer.read().head + rows(call, thread)[0].head);
         warp::sync();
     }
 }
 
 /// Adds a block's `P V`.
-fn accumulate(output: &mut Output, weights: Weights, values: Stage, side: Side, is_first: bool) {
-    let factors = weights.factors();
+fn accumulate(output: &mut Output, weights: Weights, values: Stage, side: Side, thread: Thread, is_first: bool) {
+    let factors = weights.factors(thread);
+    // This is for the weights. The scorer, which wrote them, has less time for it.
+    shared::fence_for_async();
     if warp::any(!is_first & (factors != [1.0; 2])) {
         core::hint::cold_path();
         Quad::scale(output, factors);
@@ -89,44 +98,55 @@ fn accumulate(output: &mut Output, weights: Weights, values: Stage, side: Side, 
     pin(output);
 }
 
-/// The sinks of the thread's rows. They are fetched long before the tensor cores would wait for them.
-fn sinks_of(call: Call, work: SharedWork) -> [f32; 2] {
-    let head = work.read().head;
-    rows(call).map(|row| per_head(call.args().outputs.sink, head + row.head, f32::NEG_INFINITY))
-}
-
-/// A tile that has seen all its keys.
+/// A thread's part of a tile that has seen all its keys.
 struct Finished {
     work: SharedWork,
     output: Output,
     totals: [Totals; 2],
-    sinks: [f32; 2],
+    side: Side,
+    thread: Thread,
 }
 
 impl Finished {
-    /// Whole panels of 16-bit rows go by TMA, through a `stage` that nobody else is using.
-    fn store(mut self, call: Call, stage: Stage, side: Side) {
-        source::conclude(call, &mut self.output, self.work, side);
-        let (args, work) = (call.args(), self.work.read());
+    /// Whole panels of 16-bit rows go by TMA, through the `stage` of the next tile's Q once the scorer has taken that.
+    fn store(mut self, call: Call, stage: Stage) {
+        let (args, side, rows) = (call.args(), self.side, rows(call, self.thread));
+        let sinks = rows.map(|row| per_head(args.outputs.sink, self.work.read().head + row.head, f32::NEG_INFINITY));
+        stage.wait_until_handed(side);
+        let work = self.work.read();
         let is_whole = (work.slot == Work::WHOLE) & (work.tokens == args.schedule.panel_tokens);
         if warp::any(is_whole & !args.outputs.unnormalised) {
-            Quad::scale(&mut self.output, [0, 1].map(|row| normaliser(self.totals[row], self.sinks[row])));
-            let coordinates = |slab| panel_box(args, &work, 0, side.slabs().start + slab);
-            let (tile, map) = (stage.half(side).afresh(), Map::new(&call.maps.out));
-            output::store(&self.output, tile, NamedBarrier(2 + side.0), map, coordinates);
+            self.store_through(stage, call, [0, 1].map(|row| normaliser(self.totals[row], sinks[row])));
             if side == Side::RIGHT && (args.outputs.lse.exists() || args.outputs.row_max.exists()) {
-                self.conclude_rows(call, side);
+                self.conclude_rows(call);
             }
         } else {
-            let targets = self.conclude_rows(call, side);
+            let targets = self.conclude_rows(call);
             Quad::scale(&mut self.output, targets.map(|target| target.factor));
             store_quad(&self.output, &targets, 256 * side.0);
         }
     }
 
+    /// An SM stores only 32 bytes a clock, so the first slabs start on their way while the others are still written.
+    fn store_through(&self, stage: Stage, call: Call, factors: [f32; 2]) {
+        let (tile, map) = (stage.half(self.side).afresh(), Map::new(&call.maps.out));
+        for slab in 0..4 {
+            for step in 4 * slab..4 * (slab + 1) {
+                let values = core::array::from_fn(|i| self.output[8 * step as usize + i] * factors[Quad::row(i)]);
+                self.thread.write(tile, step, values);
+            }
+            shared::fence_for_async();
+            NamedBarrier::<128>(2 + self.side.0).sync();
+            let place = panel_box(call.args(), &self.work.read(), 0, self.side.slabs().start + slab);
+            map.store_if(self.thread.is_first(), place, tile.slab_row(slab, 0));
+        }
+        tma::commit_stores();
+    }
+
     /// The right half stores the rows' statistics, as it has the more time to spare at the start of a tile.
-    fn conclude_rows(&self, call: Call, side: Side) -> [Target; 2] {
-        let (work, rows, leader) = (self.work.read(), rows(call), is_quad_leader() & (side == Side::RIGHT));
+    fn conclude_rows(&self, call: Call) -> [Target; 2] {
+        let (work, rows) = (self.work.read(), rows(call, self.thread));
+        let leader = (self.thread.in_quad() == 0) & (self.side == Side::RIGHT);
         [0, 1].map(|row| Target::of_work(call.args(), &work, rows[row], self.totals[row], leader))
     }
 }

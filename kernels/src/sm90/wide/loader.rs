@@ -1,6 +1,6 @@
 //! The warps that feed the ring.
 //!
-//! A lone warp takes some 800 clocks just to find the rows of a block. So each stage has a loader of its own, which has
+//! A lone warp takes over a thousand clocks just to find the rows of a block. So each stage has a loader of its own, which has
 //! the time of several blocks for each item, and has found the rows before the stage is free.
 
 use fmha_params::layout::ROW_BYTES;
@@ -14,18 +14,19 @@ use crate::ptx::{grid, warp};
 use crate::schedule::{ThisWarp, start_walk};
 use crate::source::tma::panel_box;
 
-/// The walker's whole role.
+/// The walker's whole role. It may publish the first tile while earlier kernels still run, so a loader waits for those
+/// before each item. The other roles wait for the loaders.
 pub fn walk(call: Call) {
     let (mut walk, mut works) = (start_walk(call.scheduled(), KEYS), works().producer());
     loop {
         let work = walk.next(call.scheduled(), ThisWarp);
-        // Every other role waits for this one, so one wait covers them all.
-        grid::wait_for_earlier_kernels();
         let (slot, published) = works.acquire();
         slot.write(work);
         published.arrive_if(warp::lane() == 0);
         warp::sync();
-        if warp::any(work.is_end()) {
+        source::prefetch_lists(call, &slot.read());
+        grid::wait_for_earlier_kernels();
+        if blocks_of(slot).is_empty() {
             return;
         }
     }
@@ -66,6 +67,7 @@ fn load_query(call: Call, work: &Work, filler: Filler) {
         map.prefetch(place);
     }
     warp::sync();
+    grid::wait_for_earlier_kernels();
     for side in [Side::LEFT, Side::RIGHT] {
         let full = filler.acquire(side);
         source::announce_no_keys(filler, side);

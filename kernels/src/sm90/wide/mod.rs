@@ -6,7 +6,7 @@
 //! |---|---|---|---|
 //! | 0 to 2 | one [`loader`] for each stage | | loads every item that passes through it |
 //! | 3 | the walker | | fills the queue of work |
-//! | 4 to 7 | [`scorer`] | most of Q | `Q K^T` and the softmax |
+//! | 4 to 7 | [`scorer`] | most of [Q](query) | `Q K^T` and the softmax |
 //! | 8 to 11 | left [`half`] | output channels 0 to 255 | `P V`; widens FP8; stores |
 //! | 12 to 15 | right [`half`] | output channels 256 to 511 | likewise |
 //!
@@ -16,9 +16,12 @@
 
 mod half;
 mod loader;
+mod query;
 mod scorer;
 #[cfg_attr(family = "wide", expect(dead_code, reason = "only gathered keys need all of it"))]
 mod stage;
+mod thread;
+mod weights;
 
 #[cfg(family = "wide")]
 #[path = "dense.rs"]
@@ -31,13 +34,13 @@ use fmha_params::Span;
 use fmha_params::wide::{KEYS, SharedPlan, WORK_BYTES, WORK_STAGES};
 
 use crate::epilogue::Row;
-use crate::fragment::Quad;
 use crate::ptx::{barrier, cluster, cta, grid, shared, warp};
 use crate::ring::{Held, Ring, STAGE_BARRIER_BYTES};
 use crate::schedule::SharedWork;
 use crate::tile::Shared;
 use source::Call;
 use stage::Side;
+use thread::Thread;
 
 const QK_DIM: u32 = source::QK_DIM;
 const PLAN: SharedPlan = SharedPlan::new(QK_DIM);
@@ -94,6 +97,6 @@ fn blocks_of(work: SharedWork) -> Span {
 }
 
 /// The thread's two rows of the tile, which are the same for thread `t` of each warpgroup.
-fn rows(call: Call) -> [Row; 2] {
-    Quad::rows().map(|row| Row::new(&call.args().schedule, 0, cta::thread() / 32 % 4 * 16 + row))
+fn rows(call: Call, thread: Thread) -> [Row; 2] {
+    thread.rows().map(|row| Row::new(&call.args().schedule, 0, row))
 }

@@ -1,16 +1,15 @@
-//! The ring through which every item passes, and what goes with it from role to role.
+//! The ring through which every item passes.
 //!
 //! A stage has a left and a right side, which are loaded and given back separately. An item goes from its loader to the
 //! scorer, which hands it to each half, which gives its side back. So a half knows that what it is handed has arrived.
 
 use fmha_params::Span;
-use fmha_params::wide::{KEYS, NOTE_BYTES, ROW_NOTE_BYTES};
+use fmha_params::wide::{KEYS, NOTE_BYTES};
 
 use super::{PLAN, QK_DIM, STAGES};
 use crate::ptx::barrier::Barrier;
-use crate::ptx::{cta, shared, warp};
+use crate::ptx::{shared, warp};
 use crate::ring::Held;
-use crate::softmax::Totals;
 use crate::tile::{Shared, Tile};
 
 /// One of the two halves, or its side of a stage.
@@ -34,18 +33,18 @@ pub fn init(load_arrivals: u32, ctas: u32) {
             stage.barrier(LOADED, side).init(load_arrivals);
             stage.barrier(HANDED, side).init(4);
             stage.barrier(EMPTY, side).init(4 * ctas);
+            stage.barrier(WIDENED, side).init(4);
         }
-        stage.barrier(WIDENED, Side::LEFT).init(8);
     }
 }
 
-// Offsets in a stage's notes. The first three are a barrier for each side.
+// Offsets in a stage's notes. The first four are a barrier for each side.
 const LOADED: u32 = 0;
 const HANDED: u32 = 16;
 const EMPTY: u32 = 32;
 const WIDENED: u32 = 48;
-const PRESENT: u32 = 56;
-const IS_FP8: u32 = 64;
+const PRESENT: u32 = 64;
+const IS_FP8: u32 = 72;
 const _: () = assert!(IS_FP8 + 8 <= NOTE_BYTES);
 
 /// A stage, in one of the ring's rounds.
@@ -77,19 +76,21 @@ impl Stage {
     }
 
     /// Says, for a warp of a half, that its rows are 16-bit. Only calls with an FP8 pool do so, and then for every item.
-    pub fn mark_widened(self) {
+    pub fn mark_widened(self, side: Side) {
         warp::sync();
-        self.barrier(WIDENED, Side::LEFT).arrive_if(warp::lane() == 0);
+        self.barrier(WIDENED, side).arrive_if(warp::lane() == 0);
     }
 
-    pub fn wait_until_widened(self) {
-        self.barrier(WIDENED, Side::LEFT).wait(self.parity);
+    /// Waits until a side can be multiplied: until it is loaded or, in a call that `widens`, widened.
+    pub fn wait_until_ready(self, side: Side, widens: bool) {
+        self.barrier(if widens { WIDENED } else { LOADED }, side).wait(self.parity);
     }
 
     /// Says, for this warp of the scorer, that the item now belongs to the `[left, right]` halves that are true.
     pub fn hand_to(self, [left, right]: [bool; 2]) {
-        let lane = warp::lane();
-        self.barrier(HANDED, Side(lane % 2)).arrive_if((left & (lane == 0)) | (right & (lane == 1)));
+        let is_chosen = warp::is_chosen();
+        self.barrier(HANDED, Side::LEFT).arrive_if(left & is_chosen);
+        self.barrier(HANDED, Side::RIGHT).arrive_if(right & is_chosen);
     }
 
     pub fn wait_until_handed(self, side: Side) {
@@ -163,48 +164,4 @@ impl Filler {
     pub fn note_format(self, side: Side, is_fp8: bool) {
         shared::store_if(warp::lane() == 0, self.0.notes() + IS_FP8 + 4 * side.0, is_fp8.into());
     }
-}
-
-/// One of the two places in which the scorer leaves a block's weights, and what it knows of their rows.
-#[derive(Clone, Copy, Default)]
-pub struct Weights(u32);
-
-impl Weights {
-    /// Moves on to the other place, and returns the one that it leaves.
-    pub fn advance(&mut self) -> Self {
-        core::mem::replace(self, Self(self.0 ^ 1))
-    }
-
-    pub fn tile(self) -> Tile<64, KEYS> {
-        Tile::nth(shared::base() + PLAN.weights, self.0)
-    }
-
-    /// Notes what the output so far must be multiplied by, for the thread's two rows.
-    pub fn write_factors(self, factors: [f32; 2]) {
-        shared::store_words_if(is_quad_leader(), self.notes() + 16, factors.map(f32::to_bits));
-    }
-
-    pub fn factors(self) -> [f32; 2] {
-        shared::load_words(self.notes() + 16).map(f32::from_bits)
-    }
-
-    /// Notes their totals, with a tile's last block.
-    pub fn write_totals(self, [first, second]: [Totals; 2]) {
-        let words = [first.max, first.sum, second.max, second.sum].map(f32::to_bits);
-        shared::store_words_if(is_quad_leader(), self.notes(), words);
-    }
-
-    pub fn totals(self) -> [Totals; 2] {
-        let words: [f32; 4] = shared::load_words(self.notes()).map(f32::from_bits);
-        [0, 2].map(|at| Totals { max: words[at], sum: words[at + 1] })
-    }
-
-    fn notes(self) -> u32 {
-        shared::base() + PLAN.row_notes + self.0 * ROW_NOTE_BYTES + cta::thread() % 128 / 4 * 32
-    }
-}
-
-/// Whether this thread speaks for the four that share its rows.
-pub fn is_quad_leader() -> bool {
-    cta::thread().is_multiple_of(4)
 }

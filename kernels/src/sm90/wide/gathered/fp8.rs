@@ -1,39 +1,41 @@
 //! FP8 rows, which need no buffer of their own.
 //!
-//! Each 16 bytes are copied to the first of the two chunks that they will fill, and the scales of a row's side to a
-//! second one. So a thread that widens them overwrites nothing that another still needs.
+//! The 64 bytes of a row's slab are copied to one half of the 128 that they will fill, and widened there by four threads
+//! of one warp. The scales of a row's side wait in the other half of its first slab.
 
-use fmha_params::gathered::Format;
-use fmha_params::layout::SLAB_COLUMNS;
+use core::array::from_fn;
+
+use fmha_params::gathered::{Format, Place};
+use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
 
 use super::super::QK_DIM;
 use super::super::stage::{Side, Stage};
+use super::super::thread::Thread;
 use super::rows::{Rows, SLAB_BYTES, Source, rows_of};
-use crate::fragment::Quad;
-use crate::ptx::{copy, cta, shared, warp};
+use crate::fp8;
+use crate::ptx::{copy, global, math, shared, warp};
 use crate::source::record;
 
 const IS_V32: bool = QK_DIM == 576;
 const FORMAT: Format = if IS_V32 { Format::V32 } else { Format::V4 };
 
-/// The bytes of scales that cover one side of a row.
-const SCALE_BYTES: u32 = if IS_V32 { 8 } else { 4 };
+/// How many pieces of 16 bytes a thread loads before it widens them. Beside the tensor cores a load takes long.
+const AHEAD: usize = if IS_V32 { 2 } else { 3 };
 
-/// Starts the copies of one side of a block. Four lanes copy a slab's width of a row, so that the first chunks of two
-/// rows fall into different banks.
-pub fn copy(rows: &Rows, stage: Stage, side: Side) {
-    for i in 0..2 {
-        let (place, to) = (rows.places[i], scales_at(stage, side, rows_of(warp::lane())[i]));
-        // SAFETY: a row that exists has such scales.
-        unsafe {
-            copy::start_short_or_zero::<SCALE_BYTES>(place.exists, to, place.scales + u64::from(SCALE_BYTES * side.0))
-        };
-    }
+/// Starts loading the scales of each side of a V4 row that `is_fp8`. They lie apart from it, and are a trip of their own.
+pub fn fetch_scales(place: Place, is_fp8: bool) -> [u32; 2] {
+    // SAFETY: such a row has them, if it exists.
+    if IS_V32 { [0; 2] } else { unsafe { global::load_or_zeros(is_fp8 & place.exists, place.scales) } }
+}
+
+/// Starts the copies of one side of a block. Four lanes copy a slab's width of a row.
+pub fn copy(rows: &Rows, scales: [[u32; 2]; 2], stage: Stage, side: Side) {
     let (row, part) = (warp::lane() / 4, warp::lane() % 4);
-    let first = chunks(stage, side, row)[0];
+    // Where it can see this sum, the assembler makes an illegal instruction of the copy.
+    let first = warp::from_lane(bytes_at(stage, side, row) + 16 * part, warp::lane());
     let rope = [0, 32].map(|column| stage.tile().element(row, FORMAT.quantised() + column + 8 * part));
     let copy_quantised = |side: Side, offset: u32, source: Source| {
-        for slab in (0..4).filter(|slab| is_quantised(side, *slab)) {
+        for slab in 0..quantised_slabs(side) {
             source.after(SLAB_COLUMNS * (side.slabs().start + slab)).copy_to(first + offset + slab * SLAB_BYTES);
         }
     };
@@ -47,56 +49,100 @@ pub fn copy(rows: &Rows, stage: Stage, side: Side) {
             source.after(FORMAT.rope_offset() + 64).copy_to(rope[1] + offset);
         });
     }
-}
-
-/// Turns this warp's 16 rows of a side into bf16.
-pub fn widen(stage: Stage, side: Side) {
-    for row in Quad::rows().map(|row| cta::thread() / 32 % 4 * 16 + row) {
-        let scales = read_scales(scales_at(stage, side, row), side);
-        warp::sync();
-        if warp::any((0..4).fold(false, |any, slab| any | !record::is_simple(scales[slab]))) {
-            core::hint::cold_path();
-            widen_row(chunks(stage, side, row), side, |words, slab| record::decode_any(words, scales[slab]));
+    for i in 0..2 {
+        let (place, to) = (rows.places[i], scales_at(stage, side, rows_of(warp::lane())[i]));
+        if IS_V32 {
+            // SAFETY: in a row that exists, the scales follow the quantised channels.
+            unsafe {
+                copy::exactly::<8>(true, place.exists, to, place.channels + u64::from(FORMAT.quantised() + 8 * side.0))
+            };
         } else {
-            widen_row(chunks(stage, side, row), side, |words, slab| record::decode_simple(words, scales[slab]));
+            shared::store_if(true, to, if side == Side::LEFT { scales[i][0] } else { scales[i][1] });
         }
     }
 }
 
-fn widen_row([first, second]: [u32; 2], side: Side, decode: impl Fn([u32; 4], usize) -> [u32; 8]) {
-    let mut words = shared::load_words(first);
-    for slab in 0..4 {
-        if is_quantised(side, slab) {
-            let pairs = decode(words, slab as usize);
-            if slab < 3 && is_quantised(side, slab + 1) {
-                words = shared::load_words(first + (slab + 1) * SLAB_BYTES);
+/// Turns this warp's 16 rows of a side into bf16, if they came as FP8. A thread has a piece of each slab of its two rows.
+pub fn widen(stage: Stage, side: Side, thread: Thread) {
+    let (row, offset) =
+        (thread.rows()[0], |piece: usize| piece as u32 / 2 * SLAB_BYTES + piece as u32 % 2 * 8 * ROW_BYTES);
+    let load = |piece| shared::load_words::<4>(bytes_at(stage, side, row) + 16 * thread.in_quad() + offset(piece));
+    let [first, second] = [0, 8].map(|column| stage.half(side).element(row, 16 * thread.in_quad() + column));
+    let scales = [0, 1].map(|piece| Scales::load(scales_at(stage, side, row) + offset(piece), side));
+    let ahead: [_; AHEAD] = from_fn(load);
+    if !stage.is_fp8(side) {
+        return;
+    }
+    let widen_with = |decode: fn(Scales, u32, [u32; 4]) -> [u32; 8]| {
+        let mut ahead = ahead;
+        for piece in 0..8 {
+            if piece as u32 / 2 == quantised_slabs(side) {
+                return;
             }
-            shared::store_words_if(true, first + slab * SLAB_BYTES, [pairs[0], pairs[1], pairs[2], pairs[3]]);
-            shared::store_words_if(true, second + slab * SLAB_BYTES, [pairs[4], pairs[5], pairs[6], pairs[7]]);
+            let pairs = decode(scales[piece % 2], piece as u32 / 2, ahead[piece % AHEAD]);
+            if piece + AHEAD < 8 {
+                ahead[piece % AHEAD] = load(piece + AHEAD);
+            }
+            // The other lanes have loaded what this one overwrites.
+            warp::sync();
+            shared::store_words_if(true, first + offset(piece), [pairs[0], pairs[1], pairs[2], pairs[3]]);
+            shared::store_words_if(true, second + offset(piece), [pairs[4], pairs[5], pairs[6], pairs[7]]);
         }
+    };
+    if warp::any(!scales[0].are_simple() | !scales[1].are_simple()) {
+        core::hint::cold_path();
+        widen_with(|scales, slab, words| record::decode_any(words, scales.of(slab)));
+    } else {
+        widen_with(Scales::decode_simple);
     }
 }
 
-/// The scale of each of the half's slabs, and 1 for one that is bf16 already.
-fn read_scales(address: u32, side: Side) -> [f32; 4] {
-    if IS_V32 {
-        let [first, second] = shared::load_words(address).map(f32::from_bits);
-        return [first, first, second, second];
+/// The scales of one side of a row, as they are stored.
+#[derive(Clone, Copy)]
+struct Scales([u32; 2]);
+
+impl Scales {
+    fn load(address: u32, side: Side) -> Self {
+        // The last byte of a V4 row's scales is padding, and may hold anything.
+        Self(if IS_V32 { shared::load_words(address) } else { [shared::load(address) & u32::MAX >> (8 * side.0), 0] })
     }
-    let bytes = shared::load(address);
-    [0, 1, 2, 3]
-        .map(|slab| if is_quantised(side, slab) { record::power_of_two(bytes >> (8 * slab) & 0xFF) } else { 1.0 })
+
+    fn of(self, slab: u32) -> f32 {
+        if IS_V32 { f32::from_bits(self.0[slab as usize / 2]) } else { record::power_of_two(self.exponent(slab)) }
+    }
+
+    fn exponent(self, slab: u32) -> u32 {
+        math::permute_bytes([self.0[0], 0], 0x4440 + slab)
+    }
+
+    /// Whether each [is simple](record::is_simple).
+    fn are_simple(self) -> bool {
+        if IS_V32 {
+            return record::is_simple(self.of(0)) & record::is_simple(self.of(2));
+        }
+        // A byte stands for 256 or more if its top bit is set, and adding 121 to its other bits sets that bit too.
+        ((self.0[0] & 0x7F7F_7F7F) + 0x7979_7979) & self.0[0] & 0x8080_8080 == 0
+    }
+
+    fn decode_simple(self, slab: u32, words: [u32; 4]) -> [u32; 8] {
+        if IS_V32 {
+            return record::decode_simple(words, self.of(slab));
+        }
+        let factor = (self.exponent(slab) << 7) + (fp8::UNIT - (127 << 7));
+        from_fn(|i| fp8::pair_times(words[i / 2], [[0, 1], [2, 3]][i % 2], factor))
+    }
 }
 
-fn is_quantised(side: Side, slab: u32) -> bool {
-    slab < 3 || IS_V32 || side == Side::LEFT
+fn quantised_slabs(side: Side) -> u32 {
+    if IS_V32 || side == Side::LEFT { 4 } else { 3 }
 }
 
-/// The two chunks of a side's first slab that this thread's 16 channels of a row fill.
-fn chunks(stage: Stage, side: Side, row: u32) -> [u32; 2] {
-    [0, 8].map(|column| stage.half(side).element(row, warp::lane() % 4 * 16 + column))
+/// Where the bytes of a row's first slab are copied to. They stay together, or else each 16 would be fetched on their
+/// own. Neighbouring rows use different banks.
+fn bytes_at(stage: Stage, side: Side, row: u32) -> u32 {
+    stage.half(side).slab_row(0, row) + row % 2 * 64
 }
 
 fn scales_at(stage: Stage, side: Side, row: u32) -> u32 {
-    stage.half(side).element(row, 8)
+    stage.half(side).slab_row(0, row) + (1 - row % 2) * 64 + row / 2 % 4 * 8
 }

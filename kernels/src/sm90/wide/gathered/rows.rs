@@ -5,6 +5,7 @@ use fmha_params::layout::ROW_BYTES;
 
 use super::super::stage::{Side, Stage};
 use super::super::{KEYS, QK_DIM};
+use crate::ptx::tma::Reuse;
 use crate::ptx::{copy, warp};
 
 pub const SLAB_BYTES: u32 = KEYS * ROW_BYTES;
@@ -20,11 +21,12 @@ pub struct Rows {
     pub places: [Place; 2],
     /// One bit for each lane whose row exists.
     pub present: [u32; 2],
+    reuse: Reuse,
 }
 
 impl Rows {
-    pub fn new(places: [Place; 2]) -> Self {
-        Self { places, present: places.map(|place| warp::ballot(place.exists)) }
+    pub fn new(places: [Place; 2], reuse: Reuse) -> Self {
+        Self { places, present: places.map(|place| warp::ballot(place.exists)), reuse }
     }
 
     /// Visits all rows, each group of `LANES` lanes those that its own lanes looked up. `copy` gets the group's quad
@@ -34,7 +36,7 @@ impl Rows {
             let present = self.present[i] >> (warp::lane() / LANES * LANES);
             for index in 0..LANES {
                 let address = from_neighbour::<LANES>(self.places[i].channels, index);
-                let source = Source { address, exists: present >> index & 1 != 0 };
+                let source = Source { address, exists: present >> index & 1 != 0, reuse: self.reuse };
                 copy(index as usize / 4, rows_of(index % 4)[i] * ROW_BYTES, source);
             }
         }
@@ -60,6 +62,7 @@ impl Rows {
 pub struct Source {
     address: u64,
     exists: bool,
+    reuse: Reuse,
 }
 
 impl Source {
@@ -71,7 +74,7 @@ impl Source {
     /// Starts a copy of 16 bytes, or of zeros if the row does not exist.
     pub fn copy_to(self, to: u32) {
         // SAFETY: a row that exists lies in its pool.
-        unsafe { copy::start_or_zero(self.exists, to, self.address) }
+        unsafe { copy::with_reuse(true, self.exists, to, self.address, self.reuse) }
     }
 }
 
