@@ -2,7 +2,7 @@
 
 use crate::layout::tile_bytes;
 use crate::sm90::SHARED_LIMIT;
-use crate::variant::{Footprint, Source, Tiling};
+use crate::variant::{Footprint, Tiling};
 
 /// Query rows in a tile: the narrow side of `mma.sync`.
 pub const ROWS: u32 = 8;
@@ -31,16 +31,11 @@ pub struct SharedPlan {
 impl SharedPlan {
     /// The plan for `tiling`.
     pub const fn new(tiling: Tiling) -> Self {
-        let ring = tiling.stages * tile_bytes(tiling.keys, stored_columns(tiling));
+        let ring = tiling.stages * tile_bytes(tiling.keys, tiling.stored_columns());
         let keys = tile_bytes(ROWS, tiling.qk_dim);
         let parts = keys + 2 * ring;
         Self { queries: 0, keys, values: keys + ring, parts, control: parts + team(tiling) * ROWS * part_bytes(tiling) }
     }
-}
-
-/// The width of a row of K or V, in units of 16 bits.
-pub const fn stored_columns(tiling: Tiling) -> u32 {
-    if matches!(tiling.source, Source::Fp8) { tiling.qk_dim / 2 } else { tiling.qk_dim }
 }
 
 /// One warp's part of a row: its channels in `f32`, then its totals.

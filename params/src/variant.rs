@@ -88,14 +88,14 @@ pub struct Tiling {
 }
 
 impl Tiling {
+    /// The width of a row of K in shared memory, in units of 16 bits.
+    pub const fn stored_columns(self) -> u32 {
+        if matches!(self.source, Source::Fp8) { self.qk_dim / 2 } else { self.qk_dim }
+    }
+
     /// Whether it can load K once and use it as V too.
     pub const fn takes_keys_as_values(self) -> bool {
         self.qk_dim == self.v_dim || self.qk_dim == 576
-    }
-
-    /// Whether it can load a V of its own.
-    pub const fn takes_separate_values(self) -> bool {
-        true
     }
 }
 

@@ -44,16 +44,12 @@ fn can_run(problem: &Problem, family: Family, tiling: Tiling, target: Target) ->
     if let Family::Decode(_) = family {
         return is_wide_enough && suits_decode(problem, tiling);
     }
-    let takes_values = if problem.k_as_v { tiling.takes_keys_as_values() } else { tiling.takes_separate_values() };
+    let takes_values = !problem.k_as_v || tiling.takes_keys_as_values() || matches!(family, Family::Sm80Attention(_));
     // The Ampere kernel takes anything. Later architectures use it only for what their own kernels cannot convert.
     let takes_source = target.arch == Arch::Sm80 || tiling.source == source(problem);
     // Two panels leave few threads to copy, and a batch-invariant call would get them for its decode too.
     let starves = problem.batch_invariant && tiling.source == Source::Converted && tiling.panels > 1;
-    tiling.softmax
-        && is_wide_enough
-        && takes_source
-        && !starves
-        && (takes_values || matches!(family, Family::Sm80Attention(_)))
+    tiling.softmax && is_wide_enough && takes_source && !starves && takes_values
 }
 
 /// Whether one tile holds all the rows that meet a KV head's keys, and TMA can bring those as they are.

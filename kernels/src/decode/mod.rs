@@ -15,7 +15,7 @@ mod compute;
 mod products;
 
 use fmha_params::args::{Args, Maps};
-use fmha_params::decode::{CONTROL_BYTES, ROWS, SharedPlan, stored_columns, team};
+use fmha_params::decode::{CONTROL_BYTES, ROWS, SharedPlan, team};
 use fmha_params::schedule::Order;
 use fmha_params::variant::Tiling;
 
@@ -40,7 +40,7 @@ const REGISTERS: [u32; 2] = if TEAM == 4 { [64, 192] } else { [48, 96] };
 
 type QueryTile = Tile<ROWS, DIM>;
 /// A block of K or of V, as it is stored.
-type Block = Tile<KEYS, { stored_columns(TILING) }>;
+type Block = Tile<KEYS, { TILING.stored_columns() }>;
 
 /// Everything that passes between the roles.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! Starts a CTA's first loads on their way to L2 while the kernel before is still running, so that DRAM does not rest
 //! between the two. Nothing may be read for use that early, but a prefetch can only be useless, not wrong.
 
-use fmha_params::args::{Args, Maps, Storage};
+use fmha_params::args::{Args, Maps, Storage, TensorMap};
 use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::schedule::Work;
 
@@ -10,21 +10,36 @@ use crate::ptx::tma::Map;
 use crate::ptx::warp;
 use crate::schedule::Walker;
 
-/// Of K, and as many of V.
-const BYTES: u32 = 48 * 1024;
+/// Of K, and as many of V. A byte costs DRAM a tenth more time when it is prefetched, so more do not pay.
+const MOST_BYTES: u32 = 64 * 1024;
 
-/// Prefetches the first keys and values of `work`, whose blocks have `keys` rows of `slabs`. A lane takes one run.
-pub fn prefetch_keys(maps: &Maps, args: &Args, work: &Work, keys: u32, slabs: u32) {
-    let distance = warp::lane() * args.schedule.run_rows;
-    let key = work.blocks.start * keys + distance;
-    if distance < BYTES / (slabs * ROW_BYTES) && key < work.seen.end.min(work.blocks.end * keys) {
-        let place = KeyPlace::read(args, work, key, Walker { is_scout: true });
-        for slab in 0..slabs {
-            let corner = [slab * SLAB_COLUMNS, place.token, work.kv_head, place.outer];
-            Map::new(&maps.k.run).prefetch_for_one_use(corner);
-            if args.v.storage != Storage::SameAsKeys {
-                Map::new(&maps.v.run).prefetch_for_one_use(corner);
+/// Prefetches at most the first half of the keys and values of `work`.
+pub fn prefetch_keys(maps: &Maps, args: &Args, work: &Work) {
+    let Some(tiling) = crate::VARIANT.family.tiling() else { return };
+    let (keys, slabs) = (tiling.keys, tiling.stored_columns() / SLAB_COLUMNS);
+    let (first, run_rows) = (work.blocks.start * keys, args.schedule.run_rows);
+    let most = (MOST_BYTES / (slabs * ROW_BYTES)).min(work.blocks.len() * keys / 2).min(32 * run_rows);
+    let count = warp::uniform(work.seen.end.saturating_sub(first).min(most));
+    if count == 0 {
+        return;
+    }
+    // Each lane finds one run, so the page table takes one latency. They are asked for in the order of their use.
+    let key = first + (warp::lane() * run_rows).min(count - 1);
+    let places = KeyPlace::read(args, work, key, Walker { is_scout: true });
+    let mut run = 0;
+    while run * run_rows < count {
+        let [token, outer] = [places.token, places.outer].map(|index| warp::from_lane(index, run));
+        let prefetch = |map: &TensorMap| {
+            for slab in 0..slabs {
+                Map::new(map).prefetch_for_one_use([slab * SLAB_COLUMNS, token, work.kv_head, outer]);
             }
-        }
+        };
+        warp::alone(|| {
+            prefetch(&maps.k.run);
+            if args.v.storage != Storage::SameAsKeys {
+                prefetch(&maps.v.run);
+            }
+        });
+        run += 1;
     }
 }

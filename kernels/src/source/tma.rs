@@ -1,6 +1,6 @@
 //! The loading roles of the kernels that use TMA. Each is one warp.
 
-use fmha_params::args::{Args, KeyMaps, Maps, Storage, piece_rows};
+use fmha_params::args::{Args, KeyMaps, Maps, piece_rows};
 use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::schedule::{Call, Order, Work};
 
@@ -42,13 +42,7 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
         let work = walk.next(call, walker);
         if walker.is_scout {
             prefetch_queries(&work);
-            return scout::prefetch_keys(
-                maps,
-                args,
-                &work,
-                keys,
-                if args.k.storage == Storage::Fp8 { slabs / 2 } else { slabs },
-            );
+            return scout::prefetch_keys(maps, args, &work);
         }
         // Every other role waits for this one, so one wait covers them all.
         grid::wait_for_earlier_kernels();
