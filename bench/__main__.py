@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import Settings, chart, load, ours, report, run, select
+from . import Settings, chart, load, ours, profile, report, run, select
 from .results import Results
 from .runner import StoppedError
 
@@ -21,6 +21,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--seconds", type=positive, default=30, metavar="N", help="when a contender counts as hung (30)")
     add("--build", action="append", default=[], metavar="NAME=FOLDER", help="also time the package FOLDER/fmha")
     add("--out", type=Path, metavar="FOLDER", help="write bench.json, bench.md and bench.svg there")
+    add("--profile", action="store_true", help="instead of timing the rows, profile them with Nsight Compute")
     add("--from", type=Path, dest="saved", metavar="JSON", help="report on an earlier run, with no GPU")
     return parser
 
@@ -42,6 +43,12 @@ def main(options: argparse.Namespace) -> int:
         return 0
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
+    if options.profile:
+        units = profile.run(rows)
+        print(units, end="")
+        if options.out:
+            (options.out / "profile.md").write_text(units, encoding="utf-8")
+        return 0
     if options.saved:
         results = Results.load(options.saved)
         print(*map(report.line, results.rows), report.summary_lines(results), sep="\n")

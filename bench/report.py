@@ -60,14 +60,14 @@ def markdown(results: Results, chart: str) -> str:
         "ceiling is that of the product or of the read, whichever is larger. The error is the worst sampled row's, "
         "against f64.",
         f"![The ratio of each row]({chart})",
-        _table(["Group", "Geometric mean", "Lowest", "Rows timed"], groups),
-        _table(["Peer", "What it is"], [(peer, meaning) for peer, meaning in PEERS.items() if peer in timed_peers]),
+        table(["Group", "Geometric mean", "Lowest", "Rows timed"], groups),
+        table(["Peer", "What it is"], [(peer, meaning) for peer, meaning in PEERS.items() if peer in timed_peers]),
         "On the `fp8-decode` rows, the peers read the same values in bf16." if "fp8-decode" in summaries else "",
     ]
     for group in dict.fromkeys(row.group for row in results.rows):
         rows = [_cells(row, name, results.card) for row in results.rows if row.group == group]
         columns = ["Row", "Ratio", "µs", "TFLOP/s", "GB/s", "Of ceiling", "Error", "Peers, µs"]
-        parts += [f"## {group}", _table(columns, rows)]
+        parts += [f"## {group}", table(columns, rows)]
     if failures := [f"- {row.name}, {who}: {why}" for row in results.rows for who, why in row.failures.items()]:
         parts += ["## Not timed", "\n".join(failures)]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -88,5 +88,5 @@ def _ratio(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.3f}x"
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [columns, ["---"] * len(columns), *rows])

@@ -9,7 +9,7 @@ import torch
 
 import bench
 import fmha
-from bench import dense, measure, v4
+from bench import dense, measure, profile, v4
 from bench.__main__ import arguments, main
 from bench.reference import TOLERANCE, Expected
 from bench.results import Card, Results, Timed
@@ -81,3 +81,15 @@ def test_report_from_a_saved_run(tmp_path):
     assert "| slow | 0.500x | 4.0 | 100 | 2000 | 80% |" in report
     assert "- wrong, fmha: off" in report
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}circle")) == 2
+
+
+def test_a_profile_gives_each_row_its_kernel():
+    records = [
+        f'"{n}","kernel{n}","{metric}","{10 * n + at}.4"' for n in (0, 1) for at, metric in enumerate(profile.METRICS)
+    ]
+    log = ["==PROF== Connected", '"ID","Kernel Name","Metric Name","Metric Value"', *records]
+    assert f"| {bench.ROWS[1].work.name} | `kernel1` | 10% | 11% | 12% | 13% | 14% |" in profile.markdown(
+        bench.ROWS[:2], log
+    )
+    with pytest.raises(ValueError, match="2 kernels in 3 rows"):
+        profile.markdown(bench.ROWS[:3], log)

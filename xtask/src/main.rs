@@ -11,6 +11,7 @@ mod report;
 mod shell;
 mod steps;
 mod stress;
+mod sweep;
 mod test;
 mod tools;
 mod workspace;
@@ -64,6 +65,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Time a kernel with other tile sizes, and write the fastest into the table.
+    Sweep(sweep::Options),
     /// Build the Python package into target/python, for PYTHONPATH.
     Python {
         /// Optimise it as the wheel is.
@@ -90,6 +93,7 @@ fn main() -> Result<()> {
         Task::Package => package::all(),
         Task::LintKernels { names } => kernels::lint(&names),
         Task::Bench { arguments } => python::bench(&arguments),
+        Task::Sweep(options) => sweep::run(&options),
         Task::Python { release } => python::build(release).map(drop),
     }
 }
