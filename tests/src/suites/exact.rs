@@ -12,10 +12,11 @@ pub fn register(suite: &mut Suite) {
             let scale = 96.0 / case.problem.head_dim as f32;
             case.clone().data(Data::Huge(sign)).with(|problem| problem.scale(scale))
         });
-        let rising =
-            [case.clone(), case.clone().dtype(DType::F16), case.clone().with(|problem| problem.unnormalised(true))];
+        let mut rising = vec![case.clone(), case.clone().with(|problem| problem.unnormalised(true))];
+        // The FP8 formats go with bf16 alone.
+        rising.extend((!name.starts_with("fp8")).then(|| case.clone().dtype(DType::F16)));
         suite.cases(&format!("scores_of_1e11_{name}"), huge);
-        suite.cases(&format!("rising_scores_{name}"), rising.map(|case| case.data(Data::Rising)));
+        suite.cases(&format!("rising_scores_{name}"), rising.into_iter().map(|case| case.data(Data::Rising)));
         suite.test(&format!("same_bits_twice_{name}"), move |target| same_bits_twice(target, &case));
     }
     suite.test("a_sink_that_dwarfs_the_scores", a_sink_that_dwarfs_the_scores);
@@ -45,16 +46,19 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// A case for each main loop, and for each way in which pieces are joined.
-fn kinds() -> [(&'static str, Case); 7] {
-    let listed = |heads| Case::gathered(&[(3, 0)], heads, 512, Case::listed(Format::Plain, 64, 400, false), None);
+fn kinds() -> [(&'static str, Case); 9] {
+    let listed = |heads, format| Case::gathered(&[(3, 0)], heads, 512, Case::listed(format, 64, 400, false), None);
     [
         ("prefill", Case::single(140, 600, 128).mask(Mask::Causal)),
         ("prefill_d256", Case::single(70, 400, 256)),
         ("decode", Case::paged(&[(1, 1900), (1, 300)], 4, 64, 16).kv_heads(1)),
         ("splits", Case::single(5, 700, 128).with(|problem| problem.splits(3))),
         ("d512", Case::dense(&[(2, 500)], 20, 512).kv_heads(1).with(|problem| problem.k_as_v(true))),
-        ("gathered_8_heads", listed(8)),
-        ("gathered_64_heads", listed(64)),
+        ("gathered_8_heads", listed(8, Format::Plain)),
+        ("gathered_64_heads", listed(64, Format::Plain)),
+        // Huge keys have scales on both sides of 256, where the kernels change their way of widening.
+        ("fp8_8_heads", listed(8, Format::Fp8V4)),
+        ("fp8_64_heads", listed(64, Format::Fp8V4)),
     ]
 }
 
