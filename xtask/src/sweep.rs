@@ -62,7 +62,11 @@ pub fn run(options: &Options) -> Result<()> {
             let package = emptied(folder.join(candidate.name()))?;
             match row.build(*candidate, &tree, &package) {
                 Ok(()) => arguments.push(format!("--build={}={}", candidate.name(), package.display())),
-                Err(error) => eprintln!("{} does not build: {error}", candidate.name()),
+                Err(error) => {
+                    let log = package.with_extension("log");
+                    shell::write(&log, error.to_string().as_bytes())?;
+                    eprintln!("{} does not build: see {}", candidate.name(), log.display());
+                }
             }
         }
         if !tools::has_gpu() {
