@@ -1,5 +1,7 @@
 //! CTAs that can reach each other's shared memory. A CTA launched alone is a cluster of one.
 
+use super::barrier::Barrier;
+
 /// This CTA's number in its cluster.
 pub fn rank() -> u32 {
     pure!(reg32: "mov.u32 {}, %cluster_ctarank;")
@@ -14,4 +16,43 @@ pub fn address_in(rank: u32, address: u32) -> u32 {
 pub fn sync() {
     // SAFETY: it touches no memory.
     unsafe { ordered!("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;") }
+}
+
+/// How many CTAs the cluster has.
+pub fn ctas() -> u32 {
+    pure!(reg32: "mov.u32 {}, %cluster_nctarank;")
+}
+
+/// The first half of a [`sync`] that orders nothing but [`publish_barriers`](super::barrier::publish_barriers).
+pub fn arrive() {
+    // SAFETY: it touches no memory.
+    unsafe { ordered!("barrier.cluster.arrive.relaxed.aligned;") }
+}
+
+/// The second half.
+pub fn wait() {
+    // SAFETY: it touches no memory.
+    unsafe { ordered!("barrier.cluster.wait.aligned;") }
+}
+
+/// In the lanes with `condition`, sends 2 or 4 `values` to `address` in CTA `rank`, and counts their bytes on its
+/// barrier `arrived`. No fence is needed on either side.
+pub fn send_if<const N: usize>(condition: bool, rank: u32, address: u32, values: [f32; N], arrived: Barrier) {
+    let ([to, arrived], [a, b, c, d]) =
+        ([address, arrived.0].map(|address| address_in(rank, address)), core::array::from_fn(|i| values[i % N]));
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe {
+        match N {
+            2 => only_if!(
+                condition, "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [{1}], {{{2}, {3}}}, [{4}];",
+                in(reg32) to, in(reg32) a, in(reg32) b, in(reg32) arrived
+            ),
+            4 => only_if!(
+                condition,
+                "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [{1}], {{{2}, {3}, {4}, {5}}}, [{6}];",
+                in(reg32) to, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, in(reg32) arrived
+            ),
+            _ => const { assert!(matches!(N, 2 | 4)) },
+        }
+    }
 }

@@ -112,3 +112,8 @@ pub fn fma_pairs(a: u32, b: u32, c: u32) -> u32 {
 pub fn permute_bytes([low, high]: [u32; 2], selector: u32) -> u32 {
     pure!(reg32: "prmt.b32 {}, {}, {}, {};", in(reg32) low, in(reg32) high, in(reg32) selector)
 }
+
+/// `a * b + c` in one instruction, which the compiler would rearrange into more.
+pub fn multiply_add(a: u32, b: u32, c: u32) -> u32 {
+    pure!(reg32: "mad.lo.u32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c)
+}

@@ -38,6 +38,19 @@ pub fn load_words<const N: usize>(address: u32) -> [u32; N] {
     core::array::from_fn(|i| [a, b, c, d][i])
 }
 
+/// Loads four words in the lanes with `condition`. The others get zeros.
+pub fn load_words_or_zeros(condition: bool, address: u32) -> [u32; 4] {
+    let [mut a, mut b, mut c, mut d] = [0u32; 4];
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe {
+        only_if!(
+            condition, "ld.shared.v4.b32 {{{1}, {2}, {3}, {4}}}, [{5}];",
+            inout(reg32) a, inout(reg32) b, inout(reg32) c, inout(reg32) d, in(reg32) address
+        )
+    };
+    [a, b, c, d]
+}
+
 /// Stores 2 or 4 words, aligned to their size, in the lanes with `condition`.
 pub fn store_words_if<const N: usize>(condition: bool, address: u32, words: [u32; N]) {
     let [a, b, c, d] = core::array::from_fn(|i| words[i % N]);
@@ -64,6 +77,18 @@ pub fn store_matrices(address: u32, [a, b, c, d]: [u32; 4]) {
         ordered!(
             "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
             in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
+        )
+    }
+}
+
+/// Stores the transposes of two such matrices.
+#[cfg(not(arch = "sm80"))]
+pub fn store_two_transposed(address: u32, [a, b]: [u32; 2]) {
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe {
+        ordered!(
+            "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [{}], {{{}, {}}};",
+            in(reg32) address, in(reg32) a, in(reg32) b
         )
     }
 }

@@ -4,7 +4,7 @@ use super::integer::lanewise;
 use super::types::Format;
 use super::{Action, Type, effect, nothing, unknown};
 use crate::fault::{Result, ensure, fault};
-use crate::machine::{Cluster, PARAM_WINDOW, Place, Reg, SHARED_WINDOW, Shared, Space, Use, lanes};
+use crate::machine::{Cluster, PARAM_WINDOW, Place, Proxy, Reg, SHARED_WINDOW, Shared, Signal, Space, Use, lanes};
 use crate::ptx::Decoder;
 
 const ORDERINGS: &[&str] = &["volatile", "relaxed", "acquire", "release", "acq_rel", "sc"];
@@ -120,6 +120,26 @@ pub(super) fn store(d: &mut Decoder) -> Result<Action> {
         }
         if strong {
             cluster.release_flags();
+        }
+        Ok(())
+    })
+}
+
+/// `st.async`: the store counts as done when its bytes reach the mbarrier, which also releases the warp's past.
+pub(super) fn send(d: &mut Decoder) -> Result<Action> {
+    d.require(&["mbarrier::complete_tx::bytes"])?;
+    let (space, address, regs, barrier) = (space(d), d.address()?, d.sources()?, d.address()?);
+    let data = Data::new(d, regs)?;
+    effect(move |cluster| {
+        for lane in lanes(cluster.mask) {
+            let (len, bytes) = (data.len() as u32, data.bytes(cluster, lane));
+            let (to, barrier) = (cluster.shared(space, address, lane, len)?, cluster.shared(space, barrier, lane, 8)?);
+            ensure!(barrier.cta == to.cta, Barrier, "the mbarrier is in another CTA than the destination");
+            let barrier = cluster.mbarrier(barrier)?;
+            let access = cluster.access_until(Use::Write, barrier);
+            cluster.touch(to, len, access, Proxy::Generic)?.copy_from_slice(&bytes[..data.len()]);
+            cluster.warps[cluster.current].release(&mut cluster.mbarriers[barrier].gathering);
+            cluster.send(barrier, Signal::Bytes(len));
         }
         Ok(())
     })

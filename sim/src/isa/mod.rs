@@ -81,6 +81,7 @@ pub(crate) fn decode(d: &mut Decoder) -> Result<Action> {
         "mov" => convert::mov(d),
         "cvt" => convert::cvt(d),
         "ld" => memory::load(d),
+        "st" if d.has("async") => memory::send(d),
         "st" => memory::store(d),
         "atom" => memory::atomic(d),
         "cvta" => memory::cvta(d),

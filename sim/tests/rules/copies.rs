@@ -148,6 +148,21 @@ fn ctas_of_a_cluster_reach_each_other() {
 }
 
 #[test]
+fn an_asynchronous_store_arrives_with_its_bytes() {
+    let body = "
+    @%first mbarrier.init.shared::cta.b64 [%bar], 1; barrier.cluster.arrive; barrier.cluster.wait;
+    @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 2048; mad.lo.u32 %r1, %t, 8, %smem;
+    xor.b32 %r2, %rank, 1; mapa.shared::cluster.u32 %r3, %r1, %r2; mapa.shared::cluster.u32 %r4, %bar, %r2;
+    st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%r3], {%t, %rank}, [%r4];
+    WAIT(%bar, 0) ld.shared.v2.u32 {%r0, %r5}, [%r1]; add.u32 %r0, %r0, %r5; st.global.u32 [%out], %r0;";
+    let kernel = Kernel { body, ..CLUSTER };
+    kernel.gives(|thread| thread % 256 + 1 - thread / 256);
+    kernel.reports(("WAIT(%bar, 0)", ""), Race, "st.async");
+    kernel.reports(("[%bar], 2048", "[%bar], 2056"), Deadlock, "8 bytes");
+    kernel.reports(("[%r4];", "[%bar];"), Barrier, "another CTA");
+}
+
+#[test]
 fn a_cta_must_outlive_its_peers_accesses() {
     for access in ["ld.shared::cluster.u32 %r0, [%r3+2048];", "@%first mbarrier.arrive.shared::cluster.b64 _, [%r4+8];"]
     {

@@ -16,6 +16,10 @@ pub fn finish(ptx: &str, variant: Variant) -> Result<String> {
 
     // rustc names the oldest version that has the target. That of sm_80 lacks forms of `cp.async` and `mbarrier`.
     code = code.replacen(".version 7.0\n", ".version 7.8\n", 1);
+    // That of sm_90a lacks `st.async`.
+    if code.contains("st.async") {
+        code = code.replacen(".version 8.0\n", ".version 8.1\n", 1);
+    }
     if code.contains(".tensor.") {
         let maps = format!(".align 16 .b8 {variant}_param_0[");
         ensure!(code.contains(&maps), "the kernel uses TMA, but its first parameter cannot hold tensor maps");
