@@ -187,7 +187,7 @@ fn transpose_in_quad(mut words: [u32; 4]) -> [u32; 4] {
 }
 
 /// Of two lanes whose numbers differ in `bit`, the lower gets both first words and the upper both second ones.
-fn trade([first, second]: [u32; 2], bit: u32) -> [u32; 2] {
+pub fn trade([first, second]: [u32; 2], bit: u32) -> [u32; 2] {
     let is_upper = warp::lane() & bit != 0;
     let received = warp::exchange(if is_upper { first } else { second }, bit);
     [if is_upper { received } else { first }, if is_upper { second } else { received }]

@@ -34,10 +34,24 @@ pub fn pair_times(word: u32, bytes: [u32; 2], factor: u32) -> u32 {
 }
 
 /// Like [`pair_times`], for any two of the eight bytes of `words`.
-pub fn pair_from(words: [u32; 2], [low, high]: [u32; 2], factor: u32) -> u32 {
+pub fn pair_from(words: [u32; 2], bytes: [u32; 2], factor: u32) -> u32 {
+    times(place(words, bytes), factor * BOTH)
+}
+
+/// Like [`pair_times`], with a packed pair of `factors`.
+pub fn pair_by(word: u32, bytes: [u32; 2], factors: u32) -> u32 {
+    times(place([word, 0], bytes), factors)
+}
+
+/// The products of two packed pairs.
+pub fn times(pair: u32, factors: u32) -> u32 {
+    math::fma_pairs(pair, factors, MINUS_ZERO)
+}
+
+fn place(words: [u32; 2], [low, high]: [u32; 2]) -> u32 {
     let (shift, with_sign) = (WIDENING[0], |byte: u32| byte | (8 | byte) << 4);
     let extended = math::permute_bytes(words, with_sign(low) | with_sign(high) << 8);
-    math::fma_pairs(extended << shift & ((0x8000 | 0x7F << shift) * BOTH), factor * BOTH, MINUS_ZERO)
+    extended << shift & ((0x8000 | 0x7F << shift) * BOTH)
 }
 
 /// Two packed pairs with exactly the four values of `word`. An overflow that only 480 causes brings NaN back.

@@ -41,6 +41,11 @@ impl<T: Shared> Ring<T> {
         Self::new(self.buffers + stage * T::BYTES, self.full(stage).0, 1)
     }
 
+    /// One stage, for a reader who has learnt from another that it is full.
+    pub fn held_at(self, stage: u32) -> Held<T> {
+        Held { buffer: T::nth(self.buffers, stage), empty: self.empty(stage) }
+    }
+
     /// The end that fills it.
     pub fn producer(self) -> Producer<T> {
         Producer(Cursor { ring: self, stage: 0, parity: 1 })

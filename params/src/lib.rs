@@ -19,6 +19,7 @@ pub mod sm100;
 pub mod sm80;
 pub mod sm90;
 pub mod table;
+pub mod transposed;
 pub mod variant;
 pub mod wide;
 

@@ -1,7 +1,9 @@
 //! Every kernel that ships, and so every choice of tile size.
 
 use crate::few::Few;
+use crate::gathered::Format;
 use crate::sm100::Form;
+use crate::transposed::Transposed;
 use crate::variant::{Arch, Family, Source, Tiling, Variant};
 
 const fn tiles(dims: [u32; 2], panels: u32, panel_rows: u32, keys: u32, stages: u32) -> Tiling {
@@ -15,6 +17,10 @@ const fn products(tiling: Tiling) -> Tiling {
 
 const fn few(rows: u32, keys: u32, shared_kib: u32) -> Family {
     Family::Few(Few { rows, keys, shared_bytes: shared_kib * 1024 })
+}
+
+const fn transposed(rows: u32, format: Format) -> Family {
+    Family::Sm90Transposed(Transposed { rows, is_fp8: matches!(format, Format::V4) })
 }
 
 const fn converted(tiling: Tiling) -> Tiling {
@@ -73,6 +79,12 @@ const SM90: &[Family] = &[
     few(8, 32, 227),
     few(16, 32, 227),
     few(32, 32, 227),
+    transposed(8, Format::Plain),
+    transposed(16, Format::Plain),
+    transposed(8, Format::V4),
+    transposed(16, Format::V4),
+    transposed(32, Format::V4),
+    transposed(64, Format::V4),
     Family::Combine,
     Family::Merge,
     Family::Append,

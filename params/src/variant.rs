@@ -6,7 +6,8 @@ use crate::few::Few;
 use crate::gathered::Gathering;
 use crate::schedule::Joining;
 use crate::sm100::{self, Form};
-use crate::{decode, rowwise, sm80, sm90, wide};
+use crate::transposed::Transposed;
+use crate::{decode, rowwise, sm80, sm90, transposed, wide};
 
 /// A GPU architecture with kernels of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +126,8 @@ pub enum Family {
     Sm90Wide(Tiling),
     /// The same over gathered keys of exactly this many channels.
     Sm90WideGathered(u32),
+    /// Hopper attention over gathered keys of 512 channels, with the keys as the tall side of the products.
+    Sm90Transposed(Transposed),
     /// Blackwell attention.
     Sm100Attention(Tiling, Form),
     /// The same over gathered keys.
@@ -162,6 +165,7 @@ impl Family {
             Self::Sm90WideGathered(_) | Self::Sm100Gathered => "wide_gathered",
             Self::Sm100Attention(..) => "attention",
             Self::Decode(_) => "decode",
+            Self::Sm90Transposed(_) => "transposed",
             Self::Few(_) => "few",
             Self::Combine => "combine",
             Self::Merge => "merge",
@@ -196,6 +200,7 @@ impl Family {
     pub const fn gathering(self) -> Option<Gathering> {
         match self {
             Self::Few(few) => Some(few.gathering()),
+            Self::Sm90Transposed(transposed) => Some(transposed.gathering()),
             Self::Sm90WideGathered(qk_dim) => Some(wide::gathering(qk_dim)),
             Self::Sm100Gathered => Some(sm100::GATHERING),
             _ => None,
@@ -204,7 +209,7 @@ impl Family {
 
     /// Whether it takes gathered keys that are narrower than its tile.
     pub const fn pads_gathered_keys(self) -> bool {
-        !matches!(self, Self::Sm90WideGathered(_))
+        !matches!(self, Self::Sm90WideGathered(_) | Self::Sm90Transposed(_))
     }
 
     /// Whether it can run in [`Order::Paired`](crate::schedule::Order::Paired).
@@ -219,10 +224,12 @@ impl Family {
         !matches!(self, Self::Sm90Attention(Tiling { panels: 3, .. }))
     }
 
-    /// The element types that it is compiled for. The two-products diagnostic has only one.
+    /// The element types that it is compiled for. The two-products diagnostic and FP8 pools have only one.
     pub const fn elements(self) -> &'static [Element] {
-        match self.tiling() {
-            Some(Tiling { softmax: false, .. }) => &[Element::Bf16],
+        match (self, self.tiling()) {
+            (Self::Sm90Transposed(Transposed { is_fp8: true, .. }), _) | (_, Some(Tiling { softmax: false, .. })) => {
+                &[Element::Bf16]
+            }
             _ => &[Element::Bf16, Element::F16],
         }
     }
@@ -237,6 +244,7 @@ impl Family {
             Self::Sm100Attention(tiling, form) => sm100::footprint(tiling, form),
             Self::Sm100Gathered => sm100::footprint(sm100::GATHERED, Form::FOLDED),
             Self::Decode(tiling) => decode::footprint(tiling),
+            Self::Sm90Transposed(_) => transposed::FOOTPRINT,
             Self::Few(few) => few.footprint(),
             Self::Combine => Footprint { threads: Joining::THREADS, shared_bytes: 0, ctas_per_sm: 2 },
             Self::Merge | Self::Append => Footprint { threads: rowwise::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
@@ -263,6 +271,9 @@ impl fmt::Display for Variant {
             (_, Some(shape)) => write!(f, "_d{}_m{}_n{}", shape.qk_dim, shape.rows, shape.keys),
             _ => Ok(()),
         }?;
+        if let Family::Sm90Transposed(Transposed { is_fp8: true, .. }) = self.family {
+            f.write_str("_fp8")?;
+        }
         self.family.blackwell().map_or(Ok(()), |(_, form)| write!(f, "{form}"))
     }
 }

@@ -1,8 +1,9 @@
 //! Chooses the kernel and the schedule together, by a model of their time in clocks.
 
 use fmha_params::gathered::Gathering;
-use fmha_params::schedule::{Order, Schedule};
+use fmha_params::schedule::{Order, Schedule, TokenTile};
 use fmha_params::table;
+use fmha_params::transposed::MOST_CTAS;
 use fmha_params::variant::Family;
 
 use super::Pools;
@@ -13,11 +14,15 @@ use crate::lowering::Target;
 use crate::{Format, Pool, Problem, Queries, Result, Selection};
 
 /// What the combine kernel adds, however little it has to join.
-const JOIN_CLOCKS: f64 = 5000.0;
+const JOIN_CLOCKS: f64 = 4000.0;
 /// The bytes of pieces that the GPU writes and reads back in a clock.
-const JOIN_BYTES_PER_CLOCK: f64 = 1500.0;
+const JOIN_BYTES_PER_CLOCK: f64 = 1300.0;
+/// The bytes of its own piece that one SM stores in a clock, before that.
+const STORE_BYTES_PER_CLOCK: f64 = 32.0;
 /// The share of the longest tile's blocks that an average one is taken to have, where lengths are on the device.
 const USUAL_FILL: f64 = 0.75;
+/// The share of the SMs that clusters of more than two CTAs are sure to get, as none may span two groups of SMs.
+const CLUSTER_FILL: f64 = 0.75;
 /// With this many tiles for each CTA, whole tiles balance well enough.
 const MANY_WAVES: u32 = 4;
 
@@ -29,6 +34,8 @@ pub(super) struct Choice {
     pub schedule: Schedule,
     /// The CTAs, or clusters, that walk the schedule.
     pub walkers: u32,
+    /// The CTAs in each.
+    pub cluster: u32,
     clocks: f64,
 }
 
@@ -114,6 +121,7 @@ impl<'a> Call<'a> {
         }
         let most_cuts = self.blocks.min(MANY_WAVES * self.slots / self.whole.tiles());
         let splits = (2..=most_cuts).map(|cuts| self.in_turn(cuts)).chain([self.on_line()]);
+        let splits = splits.chain((2..=self.blocks.min(MOST_CTAS)).filter_map(|ctas| self.in_clusters(ctas)));
         splits
             .filter(|split| split.schedule.workspace_bytes() <= MOST_WORKSPACE)
             .fold(unsplit, |best, split| if split.clocks < best.clocks { split } else { best })
@@ -126,6 +134,16 @@ impl<'a> Call<'a> {
         let blocks = f64::from(waves) * f64::from(self.blocks.div_ceil(cuts));
         let schedule = Schedule { cuts, ..self.whole };
         self.priced(schedule, pieces.min(self.slots), blocks, waves, pieces)
+    }
+
+    /// Each tile has a cluster of `ctas` to itself, if the kernel can do that and all clusters fit on the GPU at once.
+    fn in_clusters(&self, ctas: u32) -> Option<Choice> {
+        let Family::Sm90Transposed(kernel) = self.family else { return None };
+        let (tiles, room) = (self.whole.tiles(), f64::from(self.slots) * if ctas > 2 { CLUSTER_FILL } else { 1.0 });
+        (kernel.can_share(ctas) && f64::from(tiles * ctas) <= room).then(|| {
+            let alone = self.priced(self.whole, tiles, self.blocks.div_ceil(ctas).into(), 1, 0);
+            Choice { cluster: ctas, clocks: alone.clocks + f64::from(kernel.sharing_clocks()), ..alone }
+        })
     }
 
     /// Every CTA gets the same number of blocks, whatever the lengths turn out to be.
@@ -142,10 +160,11 @@ impl<'a> Call<'a> {
 
     /// `blocks` and `tiles` are what the busiest walker visits, and `pieces` what a split leaves to be joined.
     fn priced(&self, schedule: Schedule, walkers: u32, blocks: f64, tiles: u32, pieces: u32) -> Choice {
-        let piece_bytes = f64::from(pieces) * f64::from(4 * schedule.piece_rows * schedule.piece_dim);
-        let joining = if schedule.is_split() { JOIN_CLOCKS + piece_bytes / JOIN_BYTES_PER_CLOCK } else { 0.0 };
+        let piece_bytes = f64::from(4 * schedule.piece_rows * schedule.piece_dim);
+        let moving = piece_bytes * (1.0 / STORE_BYTES_PER_CLOCK + f64::from(pieces) / JOIN_BYTES_PER_CLOCK);
+        let joining = if schedule.is_split() { JOIN_CLOCKS + moving } else { 0.0 };
         let clocks = blocks * self.block_clocks + f64::from(tiles) * f64::from(self.shape.tile_clocks) + joining;
-        Choice { family: self.family, shape: self.shape, schedule, walkers, clocks }
+        Choice { family: self.family, shape: self.shape, schedule, walkers, cluster: self.shape.cluster, clocks }
     }
 }
 
@@ -162,7 +181,7 @@ fn whole_tiles(problem: &Problem, shape: Gathering, is_listed: bool) -> Schedule
         tile_tokens,
         head_tiles,
         token_tiles: match problem.queries {
-            Queries::Ragged { batch, .. } if tile_tokens > 1 => tokens / tile_tokens + saturate(batch),
+            Queries::Ragged { batch, .. } => TokenTile::ragged_count(saturate(batch), tokens, tile_tokens),
             _ => tokens.div_ceil(tile_tokens),
         },
         sequences,
@@ -198,12 +217,23 @@ mod tests {
 
     #[test]
     fn one_token_is_spread_over_many_sms() {
-        assert!(choose(1, 64, false).walkers >= 32);
+        let choice = choose(1, 64, false);
+        assert!(choice.walkers * choice.cluster >= 32);
+    }
+
+    #[test]
+    fn clusters_have_one_tile_each_and_fit_the_gpu() {
+        let choices = (1..140).flat_map(|tokens| [8, 24, 64, 128].map(|heads| choose(tokens, heads, false)));
+        let shared: Vec<_> = choices.filter(|choice| choice.cluster > 1).collect();
+        assert!([8, 16, 32, 64].into_iter().all(|rows| shared.iter().any(|choice| choice.shape.rows == rows)));
+        for Choice { schedule, walkers, cluster, .. } in shared {
+            assert!(!schedule.is_split() && walkers == schedule.tiles() && walkers * cluster <= 132);
+        }
     }
 
     #[test]
     fn an_invariant_call_is_cut_the_same_at_any_batch() {
         let [one, many] = [1, 4096].map(|tokens| choose(tokens, 64, true));
-        assert_eq!((one.family, one.schedule.cuts), (many.family, many.schedule.cuts));
+        assert_eq!((one.family, one.schedule.cuts, one.cluster), (many.family, many.schedule.cuts, many.cluster));
     }
 }

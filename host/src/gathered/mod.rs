@@ -39,10 +39,10 @@ impl Lowering for Attention {
     }
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
-        let Choice { shape, schedule, walkers, .. } = self.choice;
+        let Choice { shape, schedule, walkers, cluster, .. } = self.choice;
         let mut call = arguments::of(&self.problem, self.pools, schedule, tensors);
         let maps = shape.takes_maps.then(|| maps::encode(queue, &self.problem, &call.args)).transpose()?;
-        let launch = Launch { cluster: shape.cluster, ..Launch::of(self.variant, walkers * shape.cluster) };
+        let launch = Launch { cluster, ..Launch::of(self.variant, walkers * cluster) };
         // SAFETY: these are the kernels' parameters, and describe the caller's tensors.
         unsafe {
             match maps {

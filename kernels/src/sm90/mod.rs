@@ -4,5 +4,7 @@
 mod attention;
 pub mod mma;
 pub mod output;
+#[cfg(family = "transposed")]
+mod transposed;
 #[cfg(any(family = "wide", family = "wide_gathered"))]
 mod wide;

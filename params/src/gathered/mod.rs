@@ -2,7 +2,7 @@
 //!
 //! An *entry* is a place in a token's list or, where there are no lists, a position in its sequence. A [`Pool`] turns
 //! it into a *slot*, and that into an address. In a [`Work`], `view` says which entries of the first pool each token
-//! sees, `seen` is the tile's entries of the second pool, and `kv_outer` is the sequence.
+//! sees, `seen` is the tile's entries of the second pool, and `kv_outer` is the sequence, where there are no lists.
 
 mod pool;
 mod shape;
@@ -10,9 +10,9 @@ mod shape;
 pub use pool::{Divisor, Format, Place, Pool};
 pub use shape::Gathering;
 
-use crate::args::{Args, Memory, Rows};
+use crate::args::{Args, Batch, Memory, Rows};
 use crate::mask::Mask;
-use crate::schedule::{Call, TokenTile, Work};
+use crate::schedule::{Call, Order, Schedule, TokenTile, Work};
 use crate::{Span, divide};
 
 /// The argument of a kernel for gathered keys. The combine kernel takes its `args`.
@@ -59,6 +59,16 @@ impl Gathered {
     /// Whether entries come from lists.
     pub fn is_listed(&self) -> bool {
         self.ratio == 0
+    }
+
+    /// The same call, if its tiles are whole and each is a sequence's one token with its lists, in a form from which the
+    /// compiler can tell that.
+    pub fn as_plain_decode(&self) -> Option<Self> {
+        let (Args { batch, schedule, .. }, mut call) = (self.args, Self { ratio: 0, ..*self });
+        call.args.batch = Batch { cu_seqlens_q: 0, q_tokens: 1, ..batch };
+        call.args.schedule = Schedule { order: Order::Strided, cuts: 1, token_tiles: 1, ..schedule };
+        let is_whole = (schedule.order == Order::Strided) & (schedule.cuts == 1) & (schedule.token_tiles == 1);
+        (self.is_listed() & is_whole & (batch.cu_seqlens_q == 0) & (batch.q_tokens == 1)).then_some(call)
     }
 
     /// One of the pools.
@@ -110,16 +120,17 @@ impl Call for Gathered {
     }
 
     fn work(&self, tile: &TokenTile, head_tile: u32, keys: u32, memory: impl Memory) -> Work {
-        let mut work = self.args.work(tile, head_tile, keys, memory);
-        if work.is_end() {
-            return work;
+        if tile.tokens.is_empty() {
+            return Work::default();
         }
-        let extra = if self.is_listed() {
-            let [first, extra] = self.pools.map(|pool| pool.listed(work.q_outer, work.token, memory));
-            work.view = Mask::NONE.view(0, 1, first);
-            extra
+        let (work, extra) = if self.is_listed() {
+            let (q_outer, token) = (tile.q_outer(&self.args), tile.queries.start + tile.tokens.start);
+            let [first, extra] = self.pools.map(|pool| pool.listed(q_outer, token, memory));
+            let (view, head) = (Mask::NONE.view(0, 1, first), head_tile * self.args.schedule.tile_heads);
+            (Work { view, tokens: 1, q_outer, token, head, slot: Work::WHOLE, ..Work::default() }, extra)
         } else {
-            self.pools[1].capacity.min(divide(first_entries(&work).end, self.ratio).0)
+            let work = self.args.work(tile, head_tile, keys, memory);
+            (work, self.pools[1].capacity.min(divide(first_entries(&work).end, self.ratio).0))
         };
         let blocks = Self::first_blocks(&work, keys) + extra.div_ceil(keys);
         Work { blocks: Span::new(0, blocks.max(1)), seen: Span::new(0, extra), ..work }

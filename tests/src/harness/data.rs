@@ -20,6 +20,8 @@ pub enum Data {
     Rising,
     /// Products of this sign and about `1e9` a channel. They are exact, so that the keys that tie do so in any precision.
     Huge(f32),
+    /// Normal, with keys that are 2^10 to 2^25 times as large, and queries as much smaller as the largest are larger.
+    LargeKeys,
 }
 
 /// A generator that depends on `key` alone.
@@ -54,6 +56,11 @@ impl Data {
             (Self::Huge(_), Operand::Q) => row.fill(32768.0),
             (Self::Huge(sign), Operand::K | Operand::ExtraK) => {
                 row.fill(sign * 4096.0 * rng.random_range(4..=8) as f32)
+            }
+            (Self::LargeKeys, Operand::Q) => row.iter_mut().for_each(|value| *value *= 2f32.powi(-25)),
+            (Self::LargeKeys, Operand::K | Operand::ExtraK) => {
+                let size = 2f32.powi(rng.random_range(10..=25));
+                row.iter_mut().for_each(|value| *value *= size)
             }
             // In so few channels a whole row of `out` can cancel by chance, and no rounding is small beside that.
             (_, Operand::K | Operand::ExtraK | Operand::V) if width < 32 => {

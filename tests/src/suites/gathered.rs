@@ -1,8 +1,10 @@
 //! Gathered keys, one feature at a time, and then the layers of DeepSeek-V4 and V3.2.
 
-use fmha::{DType, Format, Problem};
+use std::collections::BTreeSet;
 
-use crate::harness::{Case, Data, Lengths, Strides, Suite};
+use fmha::{Arch, DType, Format, Problem};
+
+use crate::harness::{Case, Data, Lengths, Outcome, Strides, Suite, Target, ensure};
 
 pub fn register(suite: &mut Suite) {
     // Seven tokens have every kind of list, from full to empty.
@@ -38,11 +40,29 @@ pub fn register(suite: &mut Suite) {
             &name("strides"),
             [Strides::Padded, Strides::HeadMajor(1)].map(|strides| case.clone().strides(strides)),
         );
+        suite.cases(&name("large_scales"), [case.clone().data(Data::LargeKeys)]);
         suite.cases(&name("inexact_scales"), [inexact_scales(heads)]);
         for (layer, cases) in layers(heads) {
             suite.cases(&name(layer), cases);
         }
     }
+    suite.test("clusters_share_tiles", clusters_share_tiles).needs(&[Arch::Sm90]);
+}
+
+/// Few tiles with long lists are spread over the GPU with no second kernel, also where a list leaves a CTA no keys.
+fn clusters_share_tiles(target: &Target) -> Outcome {
+    const SMS: u32 = 132;
+    let (target, mut kernels) = (target.varied(0, SMS)?, BTreeSet::new());
+    let fp8 = [(7, 8), (7, 128), (26, 64), (40, 64)].map(|shape| (shape, Format::Fp8V4));
+    for ((tokens, heads), format) in fp8.into_iter().chain([((7, 8), Format::Plain)]) {
+        let case = Case::gathered(&vec![(1, 0); tokens], heads, 512, Case::listed(format, 64, 600, true), None);
+        let case = case.data(Data::Rising).with(|problem| problem.sink(true).inverse_rope(50));
+        kernels.extend(target.plan(&case)?.kernel_names().map(str::to_owned));
+        target.check(&case)?;
+    }
+    let are_all = kernels.len() == 5 && kernels.iter().all(|name| name.contains("transposed"));
+    ensure!(are_all || target.device.sm_count() != SMS, "the cases choose {kernels:?}");
+    Ok(())
 }
 
 /// One full list: bf16 cannot hold these rows, and over few keys that alone would exceed the tolerance of `lse`.

@@ -66,6 +66,12 @@ fn each_is_run(target: &Target) -> Outcome {
             checks.push(Box::new(move || target.varied(0, device.sm_count())?.check(&case).map(drop)));
         }
     }
+    // Hopper's transposed tile of 64 rows pays only on a whole GPU, where two CTAs share each long list.
+    let shared = Case::gathered(&[(40, 0)], 64, 512, Case::listed(Format::Fp8V4, 64, 600, false), None);
+    let whole = target.varied(0, 132)?;
+    if is_new(shared.problem.arch(arch).plan(&whole.device)) {
+        checks.push(Box::new(move || whole.check(&shared).map(drop)));
+    }
     for dtype in DTYPES {
         for case in [64, 512].map(|v_dim| MergeCase::new(Merge::new(dtype, 3, 5, 2, v_dim))) {
             if is_new(case.merge.arch(arch).plan(device)) {

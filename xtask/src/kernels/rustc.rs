@@ -101,7 +101,7 @@ impl Compiler {
             // What LLVM lifts out of a loop holds a register throughout. ptxas knows when it can afford that.
             .args(["-Cllvm-args=-opt-disable=licm", "-Cllvm-args=-disable-machine-licm"])
             .arg("kernels/src/lib.rs");
-        if matches!(variant.family, Family::Sm90Wide(_) | Family::Sm90WideGathered(_)) {
+        if matches!(variant.family, Family::Sm90Wide(_) | Family::Sm90WideGathered(_) | Family::Sm90Transposed(_)) {
             // Nor have these a register for what LLVM would compute once for two roles.
             command.arg("-Cllvm-args=-disable-machine-cse");
         }

@@ -1,0 +1,32 @@
+//! The two products over 16-bit keys.
+
+use fmha_params::transposed::{DIM, KEYS};
+
+use super::keys::KeyBlock;
+use super::weights::Weights;
+use super::{Output, SLABS, Sums, queries};
+use crate::ptx::wgmma::{self, Accumulator};
+use crate::ptx::{pin, shared};
+use crate::sm90::mma;
+
+/// `K Q^T`. Threads have written the keys, and the tensor cores read them through another proxy.
+pub fn score(block: KeyBlock) -> Sums {
+    shared::fence_for_async();
+    mma::scores::<DIM, _, _>(block.tile(), queries::tile().afresh()).wait::<0>()
+}
+
+/// Adds `V^T P^T` to a `half` of the output.
+pub fn add(output: &mut Output, block: KeyBlock, weights: Weights, half: u32) {
+    output.iter_mut().for_each(pin);
+    wgmma::fence();
+    for step in 0..KEYS / 16 {
+        for slab in 0..SLABS {
+            let values = block.tile().slabs::<64>(SLABS as u32 * half).row_step(step).advance(slab as u32 * KEYS * 128);
+            // SAFETY: nothing touches the output before the wait.
+            unsafe { output[slab].add_product::<1, 0>(values, weights.matrix().column_step(step)) };
+        }
+    }
+    wgmma::commit();
+    wgmma::wait::<0>();
+    output.iter_mut().for_each(pin);
+}
