@@ -178,4 +178,19 @@ proptest! {
         }
         prop_assert!(stored.iter().all(|times| *times == 1));
     }
+
+    #[test]
+    fn a_rows_pieces_are_grouped_alike_in_any_call(
+        (count, spare_cuts, piece_rows) in (2..250u32, 0..250u32, 1..2000u32),
+        piece_dim in prop::sample::select(vec![64, 512]),
+    ) {
+        let groups = |cuts, piece_rows| {
+            let one_tile = Schedule { sequences: 1, token_tiles: 1, head_tiles: 1, ..Schedule::default() };
+            let joining = Joining::new(&Schedule { cuts, piece_rows, piece_dim, ..one_tile });
+            let lanes = (0..32).step_by(joining.lanes() as usize);
+            let pieces = lanes.map(|lane| joining.pieces(joining.portion(0, lane), count));
+            pieces.filter(|pieces| !pieces.is_empty()).collect::<Vec<_>>()
+        };
+        prop_assert_eq!(groups(count, 1), groups(count + spare_cuts, piece_rows));
+    }
 }

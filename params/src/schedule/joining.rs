@@ -14,6 +14,8 @@ pub struct Joining {
     width: u32,
     /// The groups of a warp are 2 to this power.
     groups: u32,
+    /// The pieces that a group takes, unless a row has more than all groups would.
+    span: u32,
     rows: u32,
 }
 
@@ -38,18 +40,21 @@ impl Joining {
     pub const NARROW: u32 = 4;
     /// The same, in a call with many rows.
     pub const WIDE: u32 = 16;
-    const MOST_GROUPS: u32 = 8;
-    /// About one for each SM. More take long to start, and leave the next kernel no room.
-    const MOST_NARROW_CTAS: u64 = 128;
+    const MOST_GROUPS: u32 = 16;
+    /// More take long to start, and leave the next kernel no room.
+    const MOST_NARROW_CTAS: u64 = 96;
 
     /// For a schedule that cuts tiles.
     pub fn new(schedule: &Schedule) -> Self {
         let Schedule { order, cuts, piece_dim, .. } = *schedule;
         let pieces = if order == Order::Line { cuts.div_ceil(schedule.all_token_tiles()) } else { cuts };
+        // Long rows make many threads as it is, and more would cost more than two further latencies.
+        let span = if piece_dim > 256 { 3 * Self::BATCH } else { Self::BATCH };
         let with = |channels: u32| Self {
             is_wide: channels == Self::WIDE,
             width: piece_dim.div_ceil(channels).next_power_of_two().ilog2(),
-            groups: pieces.div_ceil(Self::BATCH).min(Self::MOST_GROUPS).next_power_of_two().ilog2(),
+            groups: pieces.div_ceil(span).min(Self::MOST_GROUPS).next_power_of_two().ilog2(),
+            span,
             rows: schedule.tiles() * schedule.piece_rows,
         };
         let narrow = with(Self::NARROW);
@@ -83,7 +88,8 @@ impl Joining {
     /// Which of a row's `count` pieces a `portion` takes. Spare groups get none, so the order of the sums does not
     /// depend on how many there are, and a batch-invariant call stays so.
     pub fn pieces(self, portion: Portion, count: u32) -> Span {
-        let each = (((count.saturating_sub(1) / Self::BATCH) >> self.groups) + 1) * Self::BATCH;
+        let batches = ((count.saturating_sub(1) / Self::BATCH) >> self.groups) + 1;
+        let each = self.span.max(batches * Self::BATCH);
         Span::new(portion.group * each, count.min((portion.group + 1) * each))
     }
 

@@ -52,7 +52,7 @@ pub fn register(suite: &mut Suite) {
         |option| [1, 3].map(|splits| packed((2, 4)).with(option).with(|problem| problem.splits(splits)));
     add("options", options.into_iter().flat_map(whole_and_cut).collect());
     add("huge_scores", [1.0, -1.0].map(|sign| packed((2, 4)).data(Data::Huge(sign))).into());
-    add("many_pieces", [7, 13, 40].map(|splits| Case::single(1, 3000, 128).with(|it| it.splits(splits))).into());
+    add("many_pieces", [7, 13, 30, 80].map(|splits| Case::single(1, 5100, 128).with(|it| it.splits(splits))).into());
 
     // The line is measured 32 sequences at a time. With fixed splits, tiles are drawn by tickets instead.
     let crowd: Vec<_> = (0..70).map(|sequence| (1, sequence * 37 % 300)).collect();
