@@ -50,7 +50,7 @@ const PLAN: SharedPlan = SHAPE.plan();
 const WORK_STAGES: u32 = 4;
 
 /// Registers for a thread that loads, one that scores and one that accumulates.
-const REGISTERS: [u32; 3] = if ROWS == 64 { [40, 120, 176] } else { [88, 136, 144] };
+const REGISTERS: [u32; 3] = if ROWS == 64 { [40, 120, 176] } else { [56, 168, 144] };
 
 /// The result of one product. For each 8 query rows: two of them in the thread's upper row, then in its lower one.
 type Sums = [f32; 2 * HELD];

@@ -13,7 +13,7 @@ use crate::fp8;
 use crate::ptx::{mma, pin, warp};
 
 /// The runs that are started together in each product.
-const SCORE_BATCH: usize = if ROWS <= 16 { 4 } else { 2 };
+const SCORE_BATCH: usize = if ROWS == 64 { 2 } else { 4 };
 const SUM_BATCH: usize = if ROWS == 64 { 1 } else { 2 };
 
 /// `K Q^T`.
