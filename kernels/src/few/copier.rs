@@ -80,11 +80,8 @@ impl Copier {
         let Self { member, dim, .. } = *self;
         let lane = warp::lane();
         let address = if place.exists { place.channels } else { 0 };
-        let sources = core::array::from_fn(|pass| {
-            let owner = turn * ROWS + 4 * pass as u32 + lane / 8;
-            let [low, high] = [address as u32, (address >> 32) as u32].map(|half| warp::from_lane(half, owner));
-            u64::from(high) << 32 | u64::from(low)
-        });
+        let sources =
+            core::array::from_fn(|pass| warp::address_from_lane(address, turn * ROWS + 4 * pass as u32 + lane / 8));
         let rows = Rows { sources, first: member * ROWS + lane / 8 };
         if block.is(Format::V4) {
             rows.copy(block.fp8(0), 0..Format::V4.row_bytes(), u32::MAX);

@@ -100,27 +100,21 @@ crate::entry!(|call: Gathered| {
 
     let (team, member) = (warp::index() / TEAM, || warp::index() % TEAM);
     if team == 0 {
-        set_registers::<{ REGISTERS[0] }>();
+        cta::set_registers::<{ REGISTERS[0] }>();
         loader::run(&call, rings, member());
     } else if team == 1 {
-        set_registers::<{ REGISTERS[1] }>();
+        cta::set_registers::<{ REGISTERS[1] }>();
         scorer::run(&call, rings, member());
     } else if team == 2 {
-        set_registers::<{ REGISTERS[2] }>();
+        cta::set_registers::<{ REGISTERS[2] }>();
         accumulator::run(&call, rings, member());
     } else {
-        set_registers::<{ REGISTERS[3] }>();
+        cta::set_registers::<{ REGISTERS[3] }>();
         if member() < GROUPS as u32 {
             weigher::run(&call, rings, member());
         }
     }
 });
-
-/// Every thread starts with 128 registers. On Ampere it keeps them, so tiles are smaller there.
-fn set_registers<const COUNT: u32>() {
-    #[cfg(not(arch = "sm80"))]
-    if COUNT > 128 { cta::claim_registers::<COUNT>() } else { cta::release_registers::<COUNT>() }
-}
 
 /// Syncs a role's warps, from which the assembler learns that none has diverged and uniform registers will do.
 fn converge<const THREADS: u32>(team: NamedBarrier<THREADS>) {

@@ -55,3 +55,9 @@ pub fn claim_registers<const COUNT: u32>() {
     // SAFETY: the assembler keeps the code that follows within the count.
     unsafe { ordered!("setmaxnreg.inc.sync.aligned.u32 {};", const COUNT) }
 }
+
+/// Either of those, in a CTA of 512 threads, which start with 128 registers each. On Ampere they keep them.
+pub fn set_registers<const COUNT: u32>() {
+    #[cfg(not(arch = "sm80"))]
+    if COUNT > 128 { claim_registers::<COUNT>() } else { release_registers::<COUNT>() }
+}

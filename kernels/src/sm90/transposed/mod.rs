@@ -114,25 +114,20 @@ crate::entry!(|call: Gathered| {
 
     let team = warp / 4;
     if team == 0 {
-        set_registers::<{ REGISTERS[0] }>();
+        cta::set_registers::<{ REGISTERS[0] }>();
         return loader::run(&call, rings);
     }
     if shared_tile::is_shared() {
         cluster::wait();
     }
     if team == 1 {
-        set_registers::<{ REGISTERS[1] }>();
+        cta::set_registers::<{ REGISTERS[1] }>();
         scorer::run(&call, rings);
     } else {
-        set_registers::<{ REGISTERS[2] }>();
+        cta::set_registers::<{ REGISTERS[2] }>();
         accumulator::run(&call, rings, team - 2);
     }
 });
-
-/// Every thread starts with 128 registers.
-fn set_registers<const COUNT: u32>() {
-    if COUNT > 128 { cta::claim_registers::<COUNT>() } else { cta::release_registers::<COUNT>() }
-}
 
 /// This warp's number in its warpgroup.
 fn member() -> u32 {

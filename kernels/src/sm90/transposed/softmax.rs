@@ -93,9 +93,9 @@ impl Exchange {
     const SUMS: Self = Self(PLAN.exchange + 16 * ROWS);
 
     /// Folds each row's `values` over this warp, and waits until every warp has. At each step a lane gives half of its
-    /// rows away, while it has several.
+    /// rows away, while it has several. Of the lanes that end with the same row, the first stores it.
     fn share(self, mut values: [f32; HELD], fold: impl Fn(f32, f32) -> f32) {
-        let (mut count, mut row) = (HELD, held_row(0));
+        let (mut count, mut row, mut is_first) = (HELD, held_row(0), true);
         for mask in [4, 8, 16] {
             let (is_upper, half) = (warp::lane() & mask != 0, count / 2);
             count = half.max(1);
@@ -105,9 +105,10 @@ impl Exchange {
                 values[i] = fold(kept, f32::from_bits(warp::exchange(given.to_bits(), mask)));
             }
             row += if is_upper { held_row(half) - held_row(0) } else { 0 };
+            is_first &= half > 0 || !is_upper;
         }
         for i in 0..count {
-            shared::store_if(true, self.address(row + i as u32) + 4 * member(), values[i].to_bits());
+            shared::store_if(is_first, self.address(row + i as u32) + 4 * member(), values[i].to_bits());
         }
         SCORERS.sync();
     }
