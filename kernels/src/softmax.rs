@@ -26,8 +26,6 @@ pub struct Softmax<F, const ROWS: usize> {
     /// This thread's part of the sum of the weights.
     sum: [f32; ROWS],
     has_large_row: bool,
-    /// Whether [`step_lazily`](Self::step_lazily) may be lazy.
-    is_settled: bool,
     fragment: PhantomData<F>,
 }
 
@@ -52,7 +50,7 @@ pub struct Totals {
 impl<F, const ROWS: usize> Default for Softmax<F, ROWS> {
     fn default() -> Self {
         let (max, zeros) = ([f32::NEG_INFINITY; ROWS], [0.0; ROWS]);
-        Self { max, offset: zeros, sum: zeros, has_large_row: false, is_settled: false, fragment: PhantomData }
+        Self { max, offset: zeros, sum: zeros, has_large_row: false, fragment: PhantomData }
     }
 }
 
@@ -92,18 +90,21 @@ impl<F: Fragment<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
     ///
     /// It does not look for the maxima once every row has one. Only a sum of weights large enough to hide a score that
     /// has outgrown its maximum makes it look, and write again. So it raises them just where [`step`](Self::step) does.
+    ///
+    /// `is_settled` says whether it may be lazy, and starts false. As a field it would make Ampere's kernels spill.
     pub fn step_lazily<const N: usize>(
         &mut self,
+        is_settled: &mut bool,
         scores: &mut [f32; N],
         units: &Units,
         write: impl Fn(u32, [f32; 8]),
     ) -> [f32; ROWS] {
-        let (mut factors, mut is_lazy) = ([1.0; ROWS], self.is_settled);
+        let (mut factors, mut is_lazy) = ([1.0; ROWS], *is_settled);
         loop {
             if F::any(!is_lazy) {
                 factors = self.observe(scores, units).factors;
                 let has_empty_row = self.max.iter().fold(false, |any, max| any | (*max == f32::NEG_INFINITY));
-                self.is_settled = !F::any(has_empty_row | self.has_large_row | (units.slack == 0.0));
+                *is_settled = !F::any(has_empty_row | self.has_large_row | (units.slack == 0.0));
             }
             let mut sums = [0.0; ROWS];
             for group in 0..N / 8 {

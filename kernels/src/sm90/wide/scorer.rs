@@ -39,7 +39,7 @@ pub fn run(call: Call) {
         let masks = Masks::new(call, work.buffer);
         let mut previous = ring.advance();
         let query = Query::take(previous, thread);
-        let mut softmax = Softmax::<Quad, 2>::default();
+        let (mut softmax, mut is_settled) = (Softmax::<Quad, 2>::default(), false);
         for block in blocks.start..blocks.end {
             let (keys, weights) = (ring.advance(), places.advance());
             source::wait_for_keys(call, keys, Side::LEFT);
@@ -67,7 +67,8 @@ pub fn run(call: Call) {
                 adjust(call, &mut scores, work.buffer, block, keys, thread);
             }
             let write = |step, eight| thread.write(weights.tile(), step, eight);
-            weights.write_factors(thread, softmax.step_lazily(&mut scores, &call.args().units, write));
+            let factors = softmax.step_lazily(&mut is_settled, &mut scores, &call.args().units, write);
+            weights.write_factors(thread, factors);
             let is_last = block + 1 == blocks.end;
             if is_last {
                 totals.write(thread, softmax.finish(&call.args().units));
