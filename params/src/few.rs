@@ -83,7 +83,7 @@ impl Few {
             packs_tokens: true,
             takes_maps: false,
             plain_clocks: Some(self.keys * (30 + self.rows)),
-            fp8_clocks: Some(self.keys * (26 + self.rows * 7 / 2)),
+            fp8_clocks: Some(self.keys * (38 + self.rows * 3 / 2)),
             tile_clocks: 1000 + 60 * self.rows,
         }
     }

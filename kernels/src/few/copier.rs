@@ -13,10 +13,6 @@ use crate::ptx::{copy, shared, warp};
 /// The warp's rows of a block.
 pub const ROWS: u32 = KEYS / TEAM;
 
-/// The warps that use TMA. It starts a row only every 33 clocks or so, and the others' rows go beside its own.
-#[cfg(not(arch = "sm80"))]
-const BULK_WARPS: u32 = 3;
-
 pub struct Copier {
     member: u32,
     dim: u32,
@@ -44,7 +40,7 @@ impl Copier {
             unsafe { copy::exactly::<8>(is_own, place.exists, to, place.scales) };
         }
         #[cfg(not(arch = "sm80"))]
-        if self.member < BULK_WARPS && self.dim >= 512 && !warp::any(is_own & !place.exists) {
+        if self.dim >= 512 && !warp::any(is_own & !place.exists) {
             return self.start_whole(block, is_own, place.channels, full);
         }
         self.needs_fence = true;

@@ -9,7 +9,7 @@ use fmha_params::gathered::{Format, Gathered};
 use fmha_params::schedule::Work;
 use fmha_params::variant::Element;
 
-use super::{FEW, IS_ROOMY, KEYS, SLABS};
+use super::{FEW, KEYS, SLABS};
 use crate::ptx::{Register, shared, warp};
 use crate::tile::Shared;
 
@@ -155,20 +155,14 @@ impl KeyBlock {
         if self.is(Format::Plain) { plain } else { self.fp8(Format::V32.rope_offset()) }
     }
 
-    /// Gives `visit` each slab of a `member` of a team. Where it can, it does so with no branch between them.
+    /// Gives `visit` each slab of a `member` of a team.
     pub fn visit_slabs(self, member: u32, mut visit: impl FnMut(usize, Slab)) {
-        let slabs: [u32; SLABS] = core::array::from_fn(|i| SLABS as u32 * member + i as u32);
-        if IS_ROOMY && self.is(Format::Plain) {
-            (0..SLABS).for_each(|i| visit(i, Slab::Plain(self.plain(128 * slabs[i]))));
-        } else if IS_ROOMY && self.is_quantised(slabs[SLABS - 1]) {
-            (0..SLABS).for_each(|i| visit(i, self.quantised_slab(slabs[i])));
-        } else {
-            for i in 0..SLABS {
-                if self.is_quantised(slabs[i]) {
-                    visit(i, self.quantised_slab(slabs[i]));
-                } else {
-                    visit(i, self.plain_slab(slabs[i]));
-                }
+        for i in 0..SLABS {
+            let slab = SLABS as u32 * member + i as u32;
+            if self.is_quantised(slab) {
+                visit(i, self.quantised_slab(slab));
+            } else {
+                visit(i, self.plain_slab(slab));
             }
         }
     }

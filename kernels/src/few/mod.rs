@@ -47,8 +47,6 @@ const WORK_STAGES: u32 = 4;
 
 /// A thread's registers in each role, in the order of the table.
 const REGISTERS: [u32; 4] = if FEW.rows == 32 { [64, 160, 216, 72] } else { [88, 160, 176, 88] };
-/// Whether there are registers for the loads of both slabs at once.
-const IS_ROOMY: bool = FEW.rows < 32 && !cfg!(arch = "sm80");
 
 /// Everything that passes between the roles.
 #[derive(Clone, Copy)]
