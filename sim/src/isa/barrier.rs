@@ -13,6 +13,8 @@ pub(crate) struct NamedBarrier {
     arrived: u32,
     /// `None` stands for the whole CTA.
     threads: Option<u32>,
+    /// The aligned instruction at which warps wait.
+    waiting_at: Option<u32>,
     clock: Clock,
     /// Whether any thread brought a true predicate to `bar.red.or`.
     any: bool,
@@ -39,11 +41,12 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
         return nothing();
     }
     d.together = Together::LiveLanes;
-    d.ignore(&["aligned", "cta"]);
-    if d.has("cluster") { cluster_barrier(d) } else { named_barrier(d) }
+    d.ignore(&["cta"]);
+    let is_aligned = d.has("aligned") || d.name == "bar";
+    if d.has("cluster") { cluster_barrier(d) } else { named_barrier(d, is_aligned) }
 }
 
-fn named_barrier(d: &mut Decoder) -> Result<Action> {
+fn named_barrier(d: &mut Decoder, is_aligned: bool) -> Result<Action> {
     let mode = d.one_of(&["sync", "arrive", "red"])?;
     let (waits, reduces) = (mode != "arrive", mode == "red");
     if reduces {
@@ -62,6 +65,11 @@ fn named_barrier(d: &mut Decoder) -> Result<Action> {
         ensure!(barrier.arrived >> warp.index & 1 == 0, Barrier, "a second arrival at barrier {id}, with {barrier}");
         let agrees = barrier.arrived == 0 || barrier.threads == threads;
         ensure!(agrees, Barrier, "barrier {id} already has {barrier}, but this arrival counts {threads:?}");
+        if waits && is_aligned {
+            let first = *barrier.waiting_at.get_or_insert(cluster.pc);
+            let quote = || cluster.grid.program.quote(first);
+            ensure!(first == cluster.pc, Diverged, "other warps wait for this aligned barrier at {}", quote());
+        }
         barrier.arrived |= 1 << warp.index;
         barrier.threads = threads;
         barrier.any |= predicate.is_some_and(|predicate| warp.regs.mask(predicate) & cluster.mask != 0);

@@ -84,6 +84,8 @@ fn named_barriers_count_whole_warps_that_agree() {
     kernel.reports(("1, 64", "1, 48"), Barrier, "whole warps");
     kernel.reports(("1, 64", "16, 64"), Barrier, "no barrier 16");
     kernel.reports(("bar.sync 1, 64", "mad.lo.u32 %r5, %warp, 32, 64; bar.sync 1, %r5"), Barrier, "already has");
+    let apart = "setp.eq.u32 %p0, %warp, 0; @%p0 bar.sync 1, 64; @!%p0 bar.sync 1, 64";
+    kernel.reports(("bar.sync 1, 64", apart), Diverged, "other warps wait for this aligned barrier");
     kernel.reports(("bar.sync 1, 64", "bar.arrive 1, 96; bar.arrive 1, 96"), Barrier, "second arrival");
 }
 
