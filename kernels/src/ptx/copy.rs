@@ -20,6 +20,20 @@ pub unsafe fn start_half(to: u32, from: u64, bytes: u32) {
     unsafe { ordered!("cp.async.ca.shared.global [{}], [{}], 8, {};", in(reg32) to, in(reg64) from, in(reg32) bytes) }
 }
 
+/// Copies one byte at once, in the lanes with `condition`.
+///
+/// # Safety
+/// In those lanes it must lie in a tensor of the call.
+pub unsafe fn byte_if(condition: bool, to: u32, from: u64) {
+    // SAFETY: the caller's promise, and no Rust reference points into shared memory.
+    unsafe {
+        ordered!(
+            "{{ .reg .pred p; .reg .b32 b; setp.ne.u32 p, {}, 0; @p ld.global.u8 b, [{}]; @p st.shared.u8 [{}], b; }}",
+            in(reg32) u32::from(condition), in(reg64) from, in(reg32) to
+        )
+    }
+}
+
 /// Starts a copy of 16 bytes. Lanes without `condition` read nothing and write zeros.
 ///
 /// # Safety

@@ -53,6 +53,8 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Action> {
             ensure!(taken <= len, Trap, "lane {lane} takes {taken} bytes for a copy of {len}");
             if taken > 0 && skipped >> lane & 1 == 0 {
                 let from = global(cluster.place(Space::Global, source, lane, len)?)?;
+                // compute-sanitizer holds the whole size against the allocation, however few bytes are taken.
+                cluster.global()?.check(from, len as usize)?;
                 cluster.global()?.read(from, &mut bytes[..taken as usize])?;
             }
             let at = cluster.shared(Space::Shared, destination, lane, len)?;

@@ -46,7 +46,7 @@ impl<'a, const WARPS: u32> BlockCopier<'a, WARPS> {
         } else if operand.storage == Storage::Fp8 || !self.may_be_transposed {
             rows::start::<WARPS, 1, _, _>(tile, warp, operand.dim, address);
         } else {
-            transposed::start::<WARPS, _, _>(tile, warp, operand, work, block * KEYS);
+            transposed::start::<WARPS, _, _>(tile, warp, self.args, work, block * KEYS);
         }
     }
 
@@ -55,7 +55,7 @@ impl<'a, const WARPS: u32> BlockCopier<'a, WARPS> {
         if self.operand.storage == Storage::Fp8 {
             rows::widen::<WARPS, _, _>(tile, self.warp);
         } else if self.may_be_transposed && self.operand.storage != Storage::Plain {
-            transposed::finish::<WARPS, _, _>(tile, self.warp, self.operand, work, block * KEYS);
+            transposed::finish::<WARPS, _, _>(tile, self.warp, self.args, work, block * KEYS);
         }
     }
 

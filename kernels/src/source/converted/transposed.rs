@@ -2,7 +2,7 @@
 //!
 //! A warp takes four squares at a time, 32 keys of the same channels.
 
-use fmha_params::args::{Operand, Storage};
+use fmha_params::args::{Args, Storage};
 use fmha_params::schedule::Work;
 
 use crate::fp8;
@@ -30,14 +30,15 @@ fn waiting_row(square: u32, channel: u32) -> u32 {
 pub fn start<const WARPS: u32, const KEYS: u32, const DIM: u32>(
     tile: Tile<KEYS, DIM>,
     warp: u32,
-    values: &Operand,
+    args: &Args,
     work: &Work,
     first_key: u32,
 ) {
-    let lane = warp::lane_afresh();
+    let (values, lane) = (&args.v, warp::lane_afresh());
     for_each_four::<WARPS, KEYS, DIM>(warp, |row, column| {
         let (key, channel) = (first_key + row + lane % 4 * 8, column + lane / 4);
-        let is_read = (channel < values.dim) & (key + 8 > work.seen.start);
+        let is_last = (channel + 1 == values.dim) & (key + 8 > args.batch.kv_tokens);
+        let is_read = (channel < values.dim) & (key + 8 > work.seen.start) & !is_last;
         let keys = if is_read { work.seen.end.saturating_sub(key).min(8) } else { 0 };
         let to = tile.element(row + waiting_row(lane % 4, lane / 4), column);
         let from = values.rows.at(work.kv_outer, channel, work.kv_head);
@@ -52,15 +53,36 @@ pub fn start<const WARPS: u32, const KEYS: u32, const DIM: u32>(
     });
 }
 
+/// Copies the keys of the last channel that fall short of a whole 8, a byte for each lane. V may end with them, and
+/// compute-sanitizer would report an asynchronous copy from there even though it takes only the bytes that exist.
+fn copy_last_keys<const WARPS: u32, const KEYS: u32, const DIM: u32>(
+    tile: Tile<KEYS, DIM>,
+    warp: u32,
+    args: &Args,
+    work: &Work,
+    first_key: u32,
+) {
+    let (values, key, lane) = (&args.v, args.batch.kv_tokens & !7, warp::lane_afresh());
+    let (row, column) = (key.wrapping_sub(first_key), values.dim - 8);
+    let size = if values.storage == Storage::TransposedFp8 { 1 } else { 2 };
+    let is_here = (row < KEYS) & (column / 8 % WARPS == warp) & (key + 8 > work.seen.start);
+    let to = tile.element(row / 32 * 32 + waiting_row(row % 32 / 8, 7), column) + lane;
+    let from = values.rows.at(work.kv_outer, column + 7, work.kv_head) + u64::from(size * key + lane);
+    // SAFETY: the bytes are those of seen keys, in one of V's channels.
+    unsafe { copy::byte_if(is_here & (lane < size * work.seen.end.saturating_sub(key)), to, from) }
+}
+
 /// Turns the squares that [`start`] has brought, and clears the keys in them that nobody sees.
 pub fn finish<const WARPS: u32, const KEYS: u32, const DIM: u32>(
     tile: Tile<KEYS, DIM>,
     warp: u32,
-    values: &Operand,
+    args: &Args,
     work: &Work,
     first_key: u32,
 ) {
-    let lane = warp::lane_afresh();
+    let (values, lane) = (&args.v, warp::lane_afresh());
+    warp::sync();
+    copy_last_keys::<WARPS, KEYS, DIM>(tile, warp, args, work, first_key);
     warp::sync();
     for_each_four::<WARPS, KEYS, DIM>(warp, |row, column| {
         let waiting = tile.element(row + waiting_row(lane / 8, lane % 8), column);
