@@ -33,8 +33,12 @@ impl Encoder<'_> {
         let q = self.panels(self.args.q, self.args.k.dim)?;
         // A map that is not used must still be valid, as the kernel warms it.
         let unused = KeyMaps { run: q, piece: q, row: q };
-        let blocks = |operand: args::Operand| if operand.storage == loaded { self.blocks(operand) } else { Ok(unused) };
-        Ok(Maps { q, out: q, k: blocks(self.args.k)?, v: blocks(self.args.v)? })
+        let blocks = |operand: args::Operand, in_pieces| {
+            if operand.storage == loaded { self.blocks(operand, in_pieces) } else { Ok(unused) }
+        };
+        // K comes in pieces only if it is V too, or if a block has more runs than a warp has lanes.
+        let keys_in_pieces = self.args.v.storage == Storage::SameAsKeys || self.args.schedule.run_rows < 8;
+        Ok(Maps { q, out: q, k: blocks(self.args.k, keys_in_pieces)?, v: blocks(self.args.v, true)? })
     }
 
     fn panels(&self, rows: Rows, dim: u32) -> Result<TensorMap> {
@@ -44,7 +48,7 @@ impl Encoder<'_> {
         self.map(rows.address, dim, axes, [schedule.tile_heads, schedule.panel_tokens])
     }
 
-    fn blocks(&self, operand: args::Operand) -> Result<KeyMaps> {
+    fn blocks(&self, operand: args::Operand, in_pieces: bool) -> Result<KeyMaps> {
         // Two FP8 codes pass for one element.
         let columns = if operand.storage == Storage::Fp8 { operand.dim / 2 } else { operand.dim };
         let Args { batch, pages, schedule, q, .. } = self.args;
@@ -59,7 +63,9 @@ impl Encoder<'_> {
         let (address, axes) =
             if operand.rows.exists() { (operand.rows.address, axes) } else { (q.address, [(1, 0); 3]) };
         let map = |height| self.map(address, columns, axes, [height, 1]);
-        Ok(KeyMaps { run: map(schedule.run_rows)?, piece: map(piece_rows(schedule.run_rows))?, row: map(1)? })
+        let run = map(schedule.run_rows)?;
+        let shorter = |height| if in_pieces && height != schedule.run_rows { map(height) } else { Ok(run) };
+        Ok(KeyMaps { run, piece: shorter(piece_rows(schedule.run_rows))?, row: shorter(1)? })
     }
 
     /// `axes` are the extents and strides outside the channels, innermost first. The box is one slab by `extents`.
