@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fmha::{DType, Format, Keys, Mask, Merge, Plan, Problem, TwoProducts};
+use fmha::{DType, Format, Keys, Mask, Merge, Plan, Problem, Queries, TwoProducts};
 
 use super::append::{self, AppendCase};
 use super::founding::{blackwell_diagnostics, two_products};
@@ -67,7 +67,9 @@ fn each_is_run(target: &Target) -> Outcome {
         }
     }
     // Hopper's transposed tile of 64 rows pays only on a whole GPU, where two CTAs share each long list.
-    let shared = Case::gathered(&[(40, 0)], 64, 512, Case::listed(Format::Fp8V4, 64, 600, false), None);
+    // The plan goes by the room for tokens. Few of them are there, as racecheck takes seconds for each.
+    let mut shared = Case::gathered(&[(2, 0)], 64, 512, Case::listed(Format::Fp8V4, 64, 600, false), None);
+    shared.problem.queries = Queries::Ragged { batch: 1, total: 40, max_len: 40 };
     let whole = target.varied(0, 132)?;
     if is_new(shared.problem.arch(arch).plan(&whole.device)) {
         checks.push(Box::new(move || whole.check(&shared).map(drop)));
