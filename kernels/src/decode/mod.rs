@@ -23,7 +23,6 @@ use crate::ptx::{barrier, cta, grid, shared, warp};
 use crate::ring::{Ring, STAGE_BARRIER_BYTES};
 use crate::schedule::{SharedWork, Walker};
 use crate::source::pace::Pace;
-use crate::source::scout;
 use crate::source::tma::{BlockLoader, schedule_and_load_queries};
 use crate::tile::{Shared, Tile};
 
@@ -103,9 +102,6 @@ fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     if warp < 2 {
         let ends = (rings.works.producer(), rings.queries.producer());
         return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.pace, Walker { is_scout: warp == 0 });
-    }
-    if warp == 3 {
-        scout::prefetch_page_table(args);
     }
     let (loader, ring) = if warp == 2 {
         (BlockLoader::keys(maps, args, false).pacing(rings.pace), rings.keys)

@@ -2,31 +2,16 @@
 //! between the two. Nothing may be read for use that early, but a prefetch can only be useless, not wrong.
 
 use fmha_params::args::{Args, Maps, Storage, TensorMap};
-use fmha_params::divide;
 use fmha_params::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::schedule::Work;
 
 use super::KeyPlace;
 use crate::ptx::tma::Map;
-use crate::ptx::{global, grid, warp};
+use crate::ptx::warp;
 use crate::schedule::Walker;
 
 /// Of K, and as many of V. A byte costs DRAM a tenth more time when it is prefetched, so more do not pay.
 const MOST_BYTES: u32 = 64 * 1024;
-
-/// Brings the start of the page table into L2, a line for each lane of each CTA. The walk has not yet said which rows this
-/// CTA needs, and their trip to DRAM would otherwise follow that of the lengths.
-pub fn prefetch_page_table(args: &Args) {
-    const LINE_BYTES: u32 = 128;
-    let pages = &args.pages;
-    if pages.table != 0 {
-        let (line, sequence) = divide(warp::lane() * grid::ctas() + grid::cta(), args.batch.size);
-        if line <= divide(args.batch.kv_tokens, pages.size).0 / (LINE_BYTES / 4) {
-            global::prefetch(pages.table + u64::from(sequence) * pages.table_stride + u64::from(line * LINE_BYTES));
-        }
-        warp::sync();
-    }
-}
 
 /// Prefetches at most the first half of the keys and values of `work`.
 pub fn prefetch_keys(maps: &Maps, args: &Args, work: &Work) {
