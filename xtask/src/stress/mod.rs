@@ -111,8 +111,8 @@ impl Parity<'_> {
         let Options { launches, seed, seconds, ref target, .. } = *self.options;
         let mut command = Command::new(if tool.is_some() { Path::new("compute-sanitizer") } else { self.program });
         if let Some(tool) = tool {
-            let verdict = if tool == "racecheck" { "--print-limit=0" } else { "--error-exitcode=1" };
-            command.args(["--tool", tool, verdict, "--show-backtrace=no"]).arg(self.program);
+            let options: &[&str] = if tool == "racecheck" { &racecheck::OPTIONS } else { &["--error-exitcode=1"] };
+            command.args(["--tool", tool, "--show-backtrace=no"]).args(options).arg(self.program);
             command.env("FMHA_SANITIZER", "1");
         }
         let filters: Vec<_> = suites.iter().map(|suite| format!("{target}::{suite}")).collect();
