@@ -9,7 +9,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::journal::{Job, Journal};
+use crate::journal::{Job, Journal, limited};
 use crate::kit::{self, Kit};
 use crate::shell::Run;
 use crate::tools;
@@ -17,6 +17,9 @@ use crate::workspace::{ALONE, Programs};
 
 /// Keeps glibc from giving each case's memory back to the system, and taking it again for the next.
 const KEEP_MEMORY: &str = "glibc.malloc.trim_threshold=4000000000:glibc.malloc.mmap_threshold=33554432";
+
+/// Ten times what a tool needs on an H100. The tests' own watchdog cannot end a tool that is stuck.
+const SANITIZER_SECONDS: u32 = 400;
 
 #[derive(Args)]
 pub struct Options {
@@ -109,10 +112,11 @@ impl Parity<'_> {
     /// Runs the target's `suites`, under a `tool` of compute-sanitizer if there is one.
     fn command(&self, tool: Option<&str>, suites: &[&str]) -> Command {
         let Options { launches, seed, seconds, ref target, .. } = *self.options;
-        let mut command = Command::new(if tool.is_some() { Path::new("compute-sanitizer") } else { self.program });
+        let mut command =
+            tool.map_or_else(|| Command::new(self.program), |_| limited(SANITIZER_SECONDS, "compute-sanitizer"));
         if let Some(tool) = tool {
-            let options: &[&str] = if tool == "racecheck" { &racecheck::OPTIONS } else { &["--error-exitcode=1"] };
-            command.args(["--tool", tool, "--show-backtrace=no"]).args(options).arg(self.program);
+            let verdict = if tool == "racecheck" { "--print-limit=0" } else { "--error-exitcode=1" };
+            command.args(["--tool", tool, verdict, "--show-backtrace=no"]).arg(self.program);
             command.env("FMHA_SANITIZER", "1");
         }
         let filters: Vec<_> = suites.iter().map(|suite| format!("{target}::{suite}")).collect();

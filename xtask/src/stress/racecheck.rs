@@ -4,9 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
-/// It prints every report, and leaves out the one kernel on which it does not end.
-pub const OPTIONS: [&str; 3] = ["--print-limit=0", "--kernel-name-exclude", "kns=transposed_bf16_d512_m64"];
-
 /// In the names of the kernels with no mbarrier. In the others one lane arrives for many, which racecheck does not follow.
 const WITHOUT_ROLES: [&str; 4] = ["_mma_", "_combine_", "_merge_", "_append_"];
 
