@@ -62,7 +62,7 @@ pub fn widen(word: u32) -> [u32; 2] {
 /// Like [`widen`], for two `bytes` of `word`.
 pub fn widen_pair(word: u32, bytes: [u32; 2]) -> u32 {
     let pair = pair_times(word, bytes, UNIT);
-    math::fma_pairs(math::fma_pairs(pair, WIDENING[2] * BOTH, MINUS_ZERO), 0, pair)
+    math::fma_pairs(times(pair, WIDENING[2] * BOTH), 0, pair)
 }
 
 /// Rounds four values to the nearest code, ties to even. Those past the largest saturate.

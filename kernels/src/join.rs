@@ -47,6 +47,6 @@ pub fn join_lanes<const N: usize>(sums: [f32; N], own: Totals, distance: u32) ->
 }
 
 /// What a part whose maximum is `own` counts for, under the maximum of all.
-fn weight(own: f32, max: f32) -> f32 {
+pub fn weight(own: f32, max: f32) -> f32 {
     if own == f32::NEG_INFINITY { 0.0 } else { math::exp(own - max) }
 }

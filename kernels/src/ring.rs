@@ -126,8 +126,7 @@ impl<T: Shared> Consumer<T> {
     /// The stage that was waited for last, for a reader that still holds it.
     pub fn held_again(&self) -> Held<T> {
         let Cursor { ring, stage, .. } = self.0;
-        let last = (stage + ring.stages - 1) % ring.stages;
-        Held { buffer: T::nth(ring.buffers, last), empty: ring.empty(last) }
+        ring.held_at((stage + ring.stages - 1) % ring.stages)
     }
 }
 

@@ -16,16 +16,6 @@ pub fn cta() -> u32 {
     pure!(reg32: "mov.u32 {}, %ctaid.x;")
 }
 
-/// This CTA's number in the grid's second dimension.
-pub fn layer() -> u32 {
-    pure!(reg32: "mov.u32 {}, %ctaid.y;")
-}
-
-/// The size of that dimension.
-pub fn layers() -> u32 {
-    pure!(reg32: "mov.u32 {}, %nctaid.y;")
-}
-
 /// The number of CTAs.
 pub fn ctas() -> u32 {
     pure!(reg32: "mov.u32 {}, %nctaid.x;")

@@ -16,6 +16,13 @@ pub enum Reuse {
     Likely = 0x1000_0000_0000_0000,
 }
 
+impl Reuse {
+    /// That of a call's keys and values.
+    pub fn of_keys(are_read_once: bool) -> Self {
+        if are_read_once { Self::Never } else { Self::Likely }
+    }
+}
+
 /// A tensor map in the kernel's parameters.
 #[derive(Clone, Copy)]
 pub struct Map(u64);

@@ -6,11 +6,6 @@ use crate::ptx::shared;
 use crate::ptx::tma::{self, Map};
 use crate::tile::Tile;
 
-/// Writes an accumulator to `tile`, rounded to the element type.
-pub fn write_tile<const DIM: u32, const N: usize>(output: &[f32; N], tile: Tile<64, DIM>) {
-    stage_quad(output, tile, cta::thread() / 32 % 4 * 16);
-}
-
 /// Stores an accumulator by way of `tile`, each slab at its `coordinates` in `map`.
 /// Before the kernel ends, the warpgroup must call [`tma::wait_for_stores`].
 pub fn store<const DIM: u32, const N: usize>(
@@ -22,7 +17,7 @@ pub fn store<const DIM: u32, const N: usize>(
 ) {
     tma::wait_for_stores();
     warpgroup.sync();
-    write_tile(output, tile);
+    stage_quad(output, tile, cta::thread() / 32 % 4 * 16);
     shared::fence_for_async();
     warpgroup.sync();
     for slab in 0..Tile::<64, DIM>::SLABS {

@@ -151,6 +151,7 @@ impl<'a> BlockLoader<'a> {
         acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
     ) {
         let (first, run_rows) = (block * KEYS, self.args.schedule.run_rows);
+        const { assert!(KEYS <= 32 * 8, "the host maps K's pieces only for runs of under 8 rows") };
         let in_pieces = 32 * run_rows < KEYS || self.has_rows_to_zero(work, first, KEYS);
         let row = warp::lane() * run_rows;
         let place = if in_pieces || row >= KEYS { NOWHERE } else { self.place(work, first + row, run_rows) };
@@ -216,7 +217,7 @@ impl<'a> BlockLoader<'a> {
                 map.load_for_pair(source(slab), tile.slab_row(slab, row), full);
             }
         } else {
-            let reuse = if schedule.reads_keys_once { Reuse::Never } else { Reuse::Likely };
+            let reuse = Reuse::of_keys(schedule.reads_keys_once);
             for slab in 0..slabs {
                 map.load(source(slab), tile.slab_row(slab, row), full, reuse);
             }

@@ -39,13 +39,15 @@ const LOADERS: u32 = if IS_CONVERTED { copier_warps(TILING) } else { 1 };
 /// The tile that is ending, the one that is starting, and two that the loads may have reached.
 const WORK_STAGES: u32 = 4;
 
-/// Registers for a thread that loads, one that computes and one that copies. Without a number it keeps what it starts with.
-const REGISTERS: (u32, u32, Option<u32>) = match (PANELS, IS_CONVERTED) {
-    (3, _) => (32, 160, None),
-    (_, false) => (40, 232, None),
-    (1, true) => (40, 216, None),
-    (_, true) => (40, 208, Some(56)),
+/// Registers for a thread that loads, one that computes and one that copies.
+const REGISTERS: (u32, u32, u32) = match (PANELS, IS_CONVERTED) {
+    (3, _) => (32, 160, KEPT),
+    (_, false) => (40, 232, KEPT),
+    (1, true) => (40, 216, KEPT),
+    (_, true) => (40, 208, 56),
 };
+/// In place of a count: the thread keeps what it starts with.
+const KEPT: u32 = 0;
 /// Two warpgroups can each have all the registers that a thread can.
 const TRADES_REGISTERS: bool = PANELS > 1 || IS_CONVERTED;
 
@@ -128,15 +130,8 @@ crate::entry!(|maps: &Maps, args: Args| {
         }
         load(maps, &args, rings, warp);
     } else if IS_CONVERTED && warp >= 4 * (1 + PANELS) {
-        if REGISTERS.2.is_some() {
-            cta::release_registers::<
-                {
-                    match REGISTERS.2 {
-                        Some(count) => count,
-                        None => 0,
-                    }
-                },
-            >();
+        if REGISTERS.2 != KEPT {
+            cta::release_registers::<{ REGISTERS.2 }>();
         }
         #[cfg(converted)]
         copy(&args, rings, warp - 4 * (1 + PANELS));

@@ -107,7 +107,7 @@ fn place(call: &Gathered, work: &Work, first: u32, lookup: Lookup) -> Place {
 ///
 /// Eight lanes share a row, and copy 128 bytes of it at a time.
 fn start_copies(call: &Gathered, block: KeyBlock, place: Place, turn: u32, full: Barrier) {
-    let reuse = if call.args.schedule.reads_keys_once { Reuse::Never } else { Reuse::Likely };
+    let reuse = Reuse::of_keys(call.args.schedule.reads_keys_once);
     let (lane, present) = (warp::lane(), warp::ballot(place.exists) >> (16 * turn));
     for pass in 0..4 {
         let (key, chunk) = (4 * pass + lane / 8, lane % 8);

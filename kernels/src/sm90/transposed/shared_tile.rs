@@ -11,6 +11,7 @@ use fmha_params::{Span, divide};
 
 use super::weights::Weights;
 use super::{HELD, Output, PLAN, ROWS, SHAPE, SLABS, held_row};
+use crate::join;
 use crate::ptx::barrier::{self, Barrier};
 use crate::ptx::{cluster, math, shared, warp};
 use crate::softmax::Totals;
@@ -58,7 +59,7 @@ pub fn join_totals(own: Totals, row: u32, is_owner: bool) -> (Totals, [f32; MOST
         if (rank as u32) < cluster::ctas() { totals } else { [f32::NEG_INFINITY, 0.0] }
     });
     let max = all.map(|[max, _]| max).into_iter().fold(f32::NEG_INFINITY, f32::max);
-    let weights = all.map(|[own, _]| if own == f32::NEG_INFINITY { 0.0 } else { math::exp(own - max) });
+    let weights = all.map(|[own, _]| join::weight(own, max));
     let sum = (0..all.len()).fold(0.0, |total, rank| math::fma(all[rank][1], weights[rank], total));
     (Totals { max, sum }, weights)
 }

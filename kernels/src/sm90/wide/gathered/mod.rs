@@ -80,7 +80,7 @@ pub fn load(call: Call, work: SharedWork, index: u32, filler: Filler) {
     let block = Gathered::block(&work, work.blocks.start + index, KEYS);
     let (pool, own_rows) = (call.pool(warp::any(block.is_extra)), rows::rows_of(warp::lane()));
     let is_fp8 = READS_FP8 && warp::any(pool.format != Format::Plain);
-    let reuse = if call.args.schedule.reads_keys_once { Reuse::Never } else { Reuse::Likely };
+    let reuse = Reuse::of_keys(call.args.schedule.reads_keys_once);
     grid::wait_for_earlier_kernels();
     let lookups = own_rows.map(|row| Lookup::fetch(call, &pool, &work, block.entries, row));
     // Both lookups are in flight before either is used.
