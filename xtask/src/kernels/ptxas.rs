@@ -21,6 +21,8 @@ pub fn assemble(ptxas: &Path, variant: Variant, ptx: &str) -> Result<Vec<u8>> {
     {
         return Ok(last);
     }
+    // If this build fails, the last one's record must not vouch for the cubin that it leaves.
+    shell::write(&file("record"), &[])?;
     shell::write(&file("ptx"), ptx.as_bytes())?;
     let mut command = Command::new(ptxas);
     command
