@@ -12,7 +12,7 @@ use super::{IS_FP8, Rings, member, queries, shared_tile, walker};
 use crate::ptx::barrier::Barrier;
 use crate::ptx::cta::{self, NamedBarrier};
 use crate::ptx::tma::Reuse;
-use crate::ptx::{copy, global, grid, shared, warp};
+use crate::ptx::{cluster, copy, global, grid, shared, warp};
 use crate::schedule::SharedWork;
 use crate::source::gather::Lookup;
 
@@ -34,6 +34,10 @@ pub fn run(call: &Gathered, rings: Rings) {
             return;
         }
         let mut lookup = begin_tile(call, &work.read(), is_first);
+        if shared_tile::is_shared() {
+            // This role touches no other CTA, but under racecheck nobody passes the barrier until all wait at it.
+            cluster::wait();
+        }
         while first < end {
             let place = place(call, &work.read(), first, lookup);
             let mut turn = 0;
