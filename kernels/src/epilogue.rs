@@ -104,6 +104,12 @@ impl Target {
         Self { address, channels: format >> 1, factor: f32::from_bits(factor), is_f32: format & 1 != 0 }
     }
 
+    /// Those of the even and of the odd lane, in this lane's pair.
+    pub fn of_neighbours(self) -> [Self; 2] {
+        let of_lane = |lane| Self::from_words(self.to_words().map(|word| warp::from_neighbour::<2>(word, lane)));
+        [0, 1].map(|lane| Self { is_f32: self.is_f32, ..of_lane(lane) })
+    }
+
     /// Stores `f32` channels from `column` on, which is a multiple of their number.
     pub fn store_f32<const N: usize>(&self, column: u32, values: [f32; N]) {
         let address = self.address + 4 * u64::from(column);

@@ -35,8 +35,8 @@ pub struct Units {
 }
 
 impl Units {
-    /// Weights may grow to 2 to this power, which f16 holds with room to spare.
-    pub const HEADROOM: u32 = 8;
+    /// Weights may grow to 2 to this power, the largest that f16 holds.
+    pub const HEADROOM: u32 = 15;
 
     /// The units for `scoring`. `scaled_keys` says that K has scales of its own, and `true_max` that the rows' exact
     /// maxima are wanted.

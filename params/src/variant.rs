@@ -98,6 +98,12 @@ impl Tiling {
     pub const fn takes_keys_as_values(self) -> bool {
         self.qk_dim == self.v_dim || self.qk_dim == 576
     }
+
+    /// Whether, on Hopper, a panel leaves out the last blocks of a tile if none of its rows sees them. With two
+    /// panels that gains less than the drained pipeline costs.
+    pub const fn trims_panels(self) -> bool {
+        self.panels > 2
+    }
 }
 
 impl fmt::Display for Tiling {

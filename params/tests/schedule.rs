@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
+use fmha_params::Span;
 use fmha_params::args::{Args, Batch, Memory};
 use fmha_params::mask::Mask;
 use fmha_params::schedule::{Joining, Order, Pieces, Schedule, TokenTile, Walk, Warp, Work};
@@ -117,8 +118,14 @@ proptest! {
                 prop_assert!(pieces.iter().all(|work| (work.slot == Work::WHOLE) == (pieces.len() == 1)));
                 let visible = mask.view(token, queries, keys).keys(0);
                 prop_assert!(pieces.iter().all(|work| work.view.keys(first + token - work.token) == visible));
+                let blocks_of_panel = |work: &Work| {
+                    let start = (first + token - work.token) / schedule.panel_tokens * schedule.panel_tokens;
+                    Span::new(work.blocks.start, work.blocks_end_for(Span::new(start, start + schedule.panel_tokens), KEYS))
+                };
+                prop_assert!(pieces.iter().all(|work| (1..=work.blocks.len()).contains(&blocks_of_panel(work).len())));
                 for key in visible.start..visible.end {
                     prop_assert_eq!(pieces.iter().filter(|work| work.blocks.contains(key / KEYS)).count(), 1);
+                    prop_assert!(pieces.iter().any(|work| blocks_of_panel(work).contains(key / KEYS)));
                 }
             }
         }

@@ -38,9 +38,12 @@ where
     InFlight(scores)
 }
 
-/// Starts `output + P V`. The weights P are packed scores: the two layouts match, so they need no shuffle.
+/// Starts `output + P V`, or without `keep` just `P V`.
+///
+/// The weights P are packed scores: the two layouts match, so they need no shuffle.
 pub fn accumulate<const DIM: u32, const KEYS: u32, const N: usize, const P: usize>(
     mut output: [f32; N],
+    keep: bool,
     mut weights: [u32; P],
     values: Tile<KEYS, DIM>,
 ) -> InFlight<N>
@@ -54,7 +57,7 @@ where
     for step in 0..P / 4 {
         let a = core::array::from_fn(|i| weights[4 * step + i]);
         // SAFETY: the accumulator goes into an `InFlight`, and the weights were given up by the caller.
-        unsafe { output.add_register_product::<1>(a, values.row_step(step as u32), true) };
+        unsafe { output.add_register_product::<1>(a, values.row_step(step as u32), keep | (step > 0)) };
     }
     wgmma::commit();
     InFlight(output)

@@ -183,4 +183,10 @@ impl Work {
     pub fn is_end(&self) -> bool {
         self.blocks.is_empty()
     }
+
+    /// Where its blocks of `keys` end for some of its `tokens`: they see nothing in the rest. At least one is left.
+    pub fn blocks_end_for(&self, tokens: Span, keys: u32) -> u32 {
+        let seen = if tokens.start < self.tokens { self.view.keys(tokens.end - 1).end.div_ceil(keys) } else { 0 };
+        seen.min(self.blocks.end).max(self.blocks.start + 1)
+    }
 }

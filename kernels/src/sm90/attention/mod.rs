@@ -13,6 +13,8 @@
 //! A CTA stays on its SM until the schedule is exhausted. Shared memory is laid out by [`SharedPlan`].
 
 mod compute;
+mod panel;
+mod visit;
 
 use fmha_params::args::{Args, Maps, Storage};
 use fmha_params::schedule::Order;
@@ -94,6 +96,11 @@ impl Rings {
         }
     }
 
+    /// The CTAs to which the `keys` end gives a stage back.
+    fn key_ctas(&self) -> u32 {
+        if self.keys_are_values { 0 } else { self.ctas }
+    }
+
     /// Every warp that reads a stage gives it back for itself.
     fn init(&self) {
         let loaders = if self.keys_are_values { LOADERS } else { 2 * LOADERS };
@@ -145,6 +152,9 @@ crate::entry!(|maps: &Maps, args: Args| {
 
 fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     let is_scout = PANELS == 1 && !IS_CONVERTED && warp == 3;
+    if warp == 0 {
+        clear_padding(args, rings);
+    }
     match warp {
         _ if warp == 0 || is_scout => {
             let ends = (rings.works.producer(), rings.queries.producer());
@@ -158,6 +168,20 @@ fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
             BlockLoader::values(maps, args).run(rings.works.consumer(), rings.values.producer())
         }
         _ => {}
+    }
+}
+
+/// Zeroes the rows of Q that no token fills. A NaN or a huge value there would keep the softmax from settling.
+fn clear_padding(args: &Args, rings: Rings) {
+    let (mut row, column) = (args.schedule.panel_tokens * args.schedule.tile_heads, 8 * warp::lane());
+    while row < 64 {
+        for panel in 0..PANELS {
+            let tile = rings.queries.held_at(panel).buffer;
+            shared::store_words_if(column < TILING.qk_dim, tile.element(row, column), [0; 4]);
+        }
+        shared::fence_for_async();
+        warp::sync();
+        row = warp::uniform(row + 1);
     }
 }
 

@@ -4,19 +4,18 @@
 //! and the output all use the same one. It is raised only when a score passes it by more than a slack. After a row's
 //! first block that is rare, so the usual step needs no shuffle and leaves the output alone.
 
+mod lazy;
+
 use core::array::from_fn;
 use core::marker::PhantomData;
 
 use fmha_params::scoring::Units;
 
 use crate::fragment::Fragment;
-use crate::ptx::{math, pin, warp};
+use crate::ptx::{math, warp};
 
 /// Past this exponent, `max * binary` is rounded too coarsely to be subtracted inside the multiplication.
 const LARGE_EXPONENT: f32 = 1024.0;
-
-/// A little under the weight of a score that passes its maximum by the slack.
-const SUSPECT_SUM: f32 = 0.98 * (1 << Units::HEADROOM) as f32;
 
 /// The running state of a thread's `ROWS` rows.
 pub struct Softmax<F, const ROWS: usize> {
@@ -36,6 +35,11 @@ pub struct Rescale<const ROWS: usize> {
     pub needed: bool,
     /// One for each of the thread's rows.
     pub factors: [f32; ROWS],
+}
+
+impl<const ROWS: usize> Rescale<ROWS> {
+    /// Leaves the output as it is.
+    pub const NONE: Self = Self { needed: false, factors: [1.0; ROWS] };
 }
 
 /// A finished row: `sum` is that of `exp(score - max)`. A row that saw nothing has minus infinity and 0.
@@ -68,7 +72,7 @@ impl<F: Fragment<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
         let outgrown = (0..ROWS).fold(false, |any, row| any | (highest[row] - self.max[row] > units.slack));
         let needed = F::any(outgrown | self.has_large_row);
         if !needed {
-            return Rescale { needed, factors: [1.0; ROWS] };
+            return Rescale::NONE;
         }
         core::hint::cold_path();
         let factors = from_fn(|row| self.raise(row, F::across_row(highest[row], f32::max), units));
@@ -79,55 +83,25 @@ impl<F: Fragment<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
     /// The second half of a step: one multiply-add and one exponential for each score.
     pub fn weigh<const N: usize>(&mut self, scores: &mut [f32; N], units: &Units) {
         for i in 0..N / 2 {
-            let exponents = math::fma_two([scores[2 * i], scores[2 * i + 1]], units.binary, self.offset[F::row(2 * i)]);
-            [scores[2 * i], scores[2 * i + 1]] = exponents.map(math::exp2);
+            [scores[2 * i], scores[2 * i + 1]] = self.weigh_pair(scores, i, units);
         }
-        let sums = Self::fold_rows_by_twos(scores, math::add_two, |a, b| a + b);
-        self.sum = from_fn(|row| self.sum[row] + sums[row]);
-    }
-
-    /// A step that gives the weights to `write`, eight at a time, and returns the factors for the output so far.
-    ///
-    /// It does not look for the maxima once every row has one. Only a sum of weights large enough to hide a score that
-    /// has outgrown its maximum makes it look, and write again. So it raises them just where [`step`](Self::step) does.
-    ///
-    /// `is_settled` says whether it may be lazy, and starts false. As a field it would make Ampere's kernels spill.
-    pub fn step_lazily<const N: usize>(
-        &mut self,
-        is_settled: &mut bool,
-        scores: &mut [f32; N],
-        units: &Units,
-        write: impl Fn(u32, [f32; 8]),
-    ) -> [f32; ROWS] {
-        let (mut factors, mut is_lazy) = ([1.0; ROWS], *is_settled);
-        loop {
-            if F::any(!is_lazy) {
-                factors = self.observe(scores, units).factors;
-                let has_empty_row = self.max.iter().fold(false, |any, max| any | (*max == f32::NEG_INFINITY));
-                *is_settled = !F::any(has_empty_row | self.has_large_row | (units.slack == 0.0));
-            }
-            let mut sums = [0.0; ROWS];
-            for group in 0..N / 8 {
-                let weights =
-                    from_fn(|i| math::exp2(math::fma(scores[8 * group + i], units.binary, self.offset[F::row(i)])));
-                write(group as u32, weights);
-                (0..8).for_each(|i| sums[F::row(i)] += weights[i]);
-                // Left for later, the additions would keep every weight in a register.
-                pin(&mut sums);
-            }
-            if !F::any(is_lazy & sums.iter().fold(false, |any, sum| any | (*sum > SUSPECT_SUM))) {
-                self.sum = from_fn(|row| self.sum[row] + sums[row]);
-                return factors;
-            }
-            // A plain `false` would make the compiler copy the loop's body.
-            is_lazy = F::any(false);
-        }
+        self.add(Self::fold_rows_by_twos(scores, math::add_two, |a, b| a + b));
     }
 
     /// Ends the rows, and starts afresh.
     pub fn finish(&mut self, units: &Units) -> [Totals; ROWS] {
         let Self { max, sum, .. } = core::mem::take(self);
         from_fn(|row| Totals { max: max[row] * units.natural, sum: F::across_row(sum[row], |a, b| a + b) })
+    }
+
+    /// The weights of two neighbouring scores, under the maximum as it stands.
+    fn weigh_pair<const N: usize>(&self, scores: &[f32; N], pair: usize, units: &Units) -> [f32; 2] {
+        let offset = self.offset[F::row(2 * pair)];
+        math::fma_two([scores[2 * pair], scores[2 * pair + 1]], units.binary, offset).map(math::exp2)
+    }
+
+    fn add(&mut self, sums: [f32; ROWS]) {
+        self.sum = from_fn(|row| self.sum[row] + sums[row]);
     }
 
     /// Each row decides for itself, so its bits do not depend on the rows that share its warp.
