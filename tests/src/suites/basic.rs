@@ -1,8 +1,8 @@
 //! One feature at a time, at the least size that shows it. A new kernel is best brought up in this order.
 
-use fmha::{DType, Format, Mask, SinkBias};
+use fmha::{Arch, DType, Format, Mask, SinkBias};
 
-use crate::harness::{Case, Data, Strides, Suite};
+use crate::harness::{Case, Data, Outcome, Strides, Suite, Target, ensure};
 
 pub fn register(suite: &mut Suite) {
     shapes(suite);
@@ -81,10 +81,33 @@ fn schedules(suite: &mut Suite) {
             });
         }
     }
+    suite.test("panels_that_leave_early", panels_that_leave_early).needs(&[Arch::Sm90]);
     let decode =
         || Case::paged(&[(1, 1500), (1, 3), (1, 700)], 4, 64, 64).kv_heads(1).with(|problem| problem.sink(true));
     suite.case("few_long_tiles", decode());
     suite.case("one_long_tile", Case::single(1, 2100, 64));
     suite.cases("fixed_splits", [1, 3, 40].map(|splits| decode().with(|problem| problem.splits(splits))));
     suite.case("batch_invariant", decode().with(|problem| problem.batch_invariant(true)));
+}
+
+/// Three panels, of which some have no tokens or see fewer blocks than the others.
+fn panels_that_leave_early(target: &Target) -> Outcome {
+    let target = target.varied(0, 2)?;
+    let heads = (target.device.sm_count() as usize / 2).max(2);
+    for dim in [64, 128] {
+        let dense = |tokens| Case::dense(&[(tokens, 720)], heads, dim);
+        let ragged = Case::ragged(&[(700, 720), (1, 400), (70, 0), (330, 200)], heads, dim);
+        let cases = [
+            dense(700),
+            dense(700).mask(Mask::Causal).data(Data::Rising),
+            dense(700).mask(Mask::Causal).with(|problem| problem.k_as_v(true)),
+            ragged.mask(Mask::Causal),
+        ];
+        for case in cases {
+            let plan = target.plan(&case)?;
+            ensure!(plan.kernel_names().all(|name| name.contains("_m3x")), "{plan:?} has other panels\n{case:?}");
+            target.check(&case)?;
+        }
+    }
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! Scores at the edge of f32, and results that must agree to the bit.
 
 use fmha::Operand::{self, ExtraIndices, ExtraK, Indices, K, Lse, Out, Q, V};
-use fmha::{DType, Format, Keys, Mask, Queries, Selection};
+use fmha::{Arch, DType, Format, Keys, Mask, Queries, Selection};
 
 use super::random;
 use crate::harness::{Case, Data, Draw, Image, Outcome, Strides, Suite, Target, ensure, for_random, noting, same_bits};
@@ -33,6 +33,7 @@ pub fn register(suite: &mut Suite) {
         let name = format!("batch_invariance_d{dim}_{queries}_queries");
         suite.test(&name, move |target| batch_invariance(target, dim, queries));
     }
+    suite.test("lazy_steps_keep_the_bits", lazy_steps_keep_the_bits).needs(&[Arch::Sm90]);
     for (name, draw) in [("attention", random::attention as fn(&mut Draw, &Target) -> Case), ("gathered", list_free)] {
         suite.test(&format!("batch_invariance_random_{name}"), move |target| {
             let count = target.sized(300, if name == "gathered" { 4 } else { 16 });
@@ -88,6 +89,25 @@ fn batch_invariance(target: &Target, dim: usize, queries: usize) -> Outcome {
         [Q, K, V].into_iter().for_each(|operand| transplant(&mut image, place, &own, operand));
     }
     same_rows(&target.check_image(&alone, &own)?, &target.check_image(&batch, &image)?, &places)
+}
+
+/// At the end of a causal prefill, a row meets masked blocks that need no mask when it is decoded alone.
+fn lazy_steps_keep_the_bits(target: &Target) -> Outcome {
+    const QUERIES: usize = 60;
+    for (dim, data) in [64, 128, 256].into_iter().flat_map(|dim| [(dim, Data::Normal), (dim, Data::Rising)]) {
+        let invariant = |queries| {
+            Case::single(queries, 660, dim).mask(Mask::Causal).data(data).with(|problem| problem.batch_invariant(true))
+        };
+        let (prefill, decode) = (invariant(QUERIES), invariant(1));
+        let (all, mut last) = (prefill.image()?, decode.image()?);
+        [K, V].into_iter().for_each(|operand| last.copy_rows(operand, &all, |_| {}));
+        last.copy_rows(Q, &all, |index| index[1] = QUERIES - 1);
+        let (all, last) = (target.check_image(&prefill, &all)?, target.check_image(&decode, &last)?);
+        for operand in [Out, Lse] {
+            ensure!(all.bits(operand).ends_with(&last.bits(operand)), "`{operand}` has other bits\n{decode:?}");
+        }
+    }
+    Ok(())
 }
 
 fn gathered_invariance(target: &Target, heads: usize) -> Outcome {
