@@ -85,9 +85,10 @@ pub(super) fn plan(problem: &Problem, family: Family, tiling: Tiling, target: Ta
     {
         return Ok((Schedule { order: Order::Paired, ..schedule }, items.min(call.slots / 2 * 2)));
     }
-    let fills_every_panel =
-        problem.queries.max_len().div_ceil(schedule.panel_tokens as usize) % tiling.panels as usize == 0;
-    let has_short_tiles = tiling.trims_panels() && !fills_every_panel && !family.shares_loads();
+    // Strided CTAs would meet a sequence's one short tile unequally often. Where loads are the limit, their order
+    // suits L2 better all the same.
+    let panels = saturate(problem.queries.max_len()).div_ceil(schedule.panel_tokens);
+    let has_short_tiles = tiling.trims_panels() && !panels.is_multiple_of(tiling.panels) && !family.shares_loads();
     if (!is_even || has_short_tiles) && items > call.slots {
         schedule.order = Order::Tickets;
         schedule.section = section(problem, &schedule, keys, call.slots);

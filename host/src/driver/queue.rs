@@ -18,10 +18,10 @@ pub(crate) struct Kernel {
 /// The geometry of a launch.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Launch {
-    /// In CTAs; `grid[0]` is a multiple of `cluster`.
-    pub grid: [u32; 3],
+    /// A multiple of `cluster`.
+    pub ctas: u32,
     pub threads: u32,
-    /// CTAs a cluster, along x; 1 for none.
+    /// CTAs a cluster; 1 for none.
     pub cluster: u32,
     pub shared_bytes: u32,
     /// Lets the kernel start before the one ahead of it has ended, so it must run `griddepcontrol.wait` before it
@@ -33,7 +33,7 @@ impl Launch {
     /// `ctas` CTAs of `variant`, with no clusters, started early where the architecture allows.
     pub fn of(variant: Variant, ctas: u32) -> Self {
         let Footprint { threads, shared_bytes, .. } = variant.family.footprint();
-        Self { grid: [ctas, 1, 1], threads, cluster: 1, shared_bytes, programmatic: variant.arch != Arch::Sm80 }
+        Self { ctas, threads, cluster: 1, shared_bytes, programmatic: variant.arch != Arch::Sm80 }
     }
 }
 

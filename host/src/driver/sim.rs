@@ -152,9 +152,9 @@ impl Driver for Sim {
     }
 
     unsafe fn launch(&self, stream: usize, function: usize, launch: &Launch, params: &[&[u8]]) -> Result<()> {
-        let &Launch { grid, threads, cluster, shared_bytes, programmatic } = launch;
-        let launch =
-            fmha_sim::Launch { grid, block: [threads, 1, 1], cluster: [cluster, 1, 1], shared_bytes, programmatic };
+        let &Launch { ctas, threads, cluster, shared_bytes, programmatic } = launch;
+        let [grid, block, cluster] = [ctas, threads, cluster].map(|x| [x, 1, 1]);
+        let launch = fmha_sim::Launch { grid, block, cluster, shared_bytes, programmatic };
         let mut state = self.state();
         let (name, module) = &state.functions[function];
         state.gpu.check_launch(module, name, launch, params).map_err(report)?;

@@ -33,13 +33,18 @@ pub fn from_lane(value: u32, source: u32) -> u32 {
 
 /// [`from_lane`] for a global address.
 pub fn address_from_lane(address: u64, source: u32) -> u64 {
-    let [low, high] = [address as u32, (address >> 32) as u32].map(|half| from_lane(half, source));
-    u64::from(high) << 32 | u64::from(low)
+    address_from_neighbour::<32>(address, source)
 }
 
 /// The `value` of lane `index` in this lane's aligned group of `LANES`.
 pub fn from_neighbour<const LANES: u32>(value: u32, index: u32) -> u32 {
     collective!("shfl.sync.idx.b32 {}, {}, {}, {}, -1;", in(reg32) value, in(reg32) index, const (32 - LANES) << 8 | 31)
+}
+
+/// [`from_neighbour`] for a global address.
+pub fn address_from_neighbour<const LANES: u32>(address: u64, index: u32) -> u64 {
+    let [low, high] = [address as u32, (address >> 32) as u32].map(|half| from_neighbour::<LANES>(half, index));
+    u64::from(high) << 32 | u64::from(low)
 }
 
 /// The `value` of the lane that has this one's place in `quad`, one of the eight aligned groups of four.

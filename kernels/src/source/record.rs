@@ -24,6 +24,12 @@ pub fn is_simple(scale: f32) -> bool {
     (scale.to_bits() << 16 == 0) & (scale.to_bits() < 256f32.to_bits())
 }
 
+/// Sets the top bit of each byte of `biased` exponents whose scale is not simple. The other bits mean nothing.
+pub fn flag_large(biased: u32) -> u32 {
+    // A byte stands for 256 or more if its top bit is set, and adding 121 to its other bits sets that bit too.
+    ((biased & 0x7F7F_7F7F) + 0x7979_7979) & biased
+}
+
 /// [`decode`] for a scale that [`is_simple`], with no branch.
 pub fn decode_simple<const N: usize, const PAIRS: usize>(words: [u32; N], scale: f32) -> [u32; PAIRS] {
     pairs_times(words, (scale * f32::from_bits(UNIT << 16)).to_bits() >> 16)

@@ -130,7 +130,7 @@ impl Driver for Cuda {
         let overlaps = launch.programmatic && self.version.overlaps_launches();
         let attributes = &attributes[usize::from(launch.cluster == 1)..1 + usize::from(overlaps)];
         let config = LaunchConfig {
-            grid: launch.grid,
+            grid: [launch.ctas, 1, 1],
             block: [launch.threads, 1, 1],
             shared_bytes: launch.shared_bytes,
             stream,

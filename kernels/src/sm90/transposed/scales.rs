@@ -6,6 +6,7 @@ use super::keys::{KeyBlock, PIECE_BYTES, PLAIN_SLAB};
 use super::{Sums, member};
 use crate::fp8;
 use crate::ptx::{math, shared, warp};
+use crate::source::record::flag_large;
 
 /// The lowest bit of the exponent, in both halves of a packed pair.
 const EXPONENTS: u32 = 0x0080_0080;
@@ -33,12 +34,10 @@ impl Scales {
 
     /// Reads them, and divides the bf16 channels by any excess.
     pub fn take(block: KeyBlock) -> Self {
-        const BYTES: u32 = 0x0101_0101;
         let keys = [0, 8].map(|key| 16 * member() + warp::lane() / 4 + key);
         let exponents = keys.map(|key| shared::load_words::<2>(block.scales(key)));
-        let larger = |word: u32| ((word & (0x7F * BYTES)) + (0xFF - Self::LARGEST) * BYTES) & word;
-        let [low, high] = [0, 1].map(|i| larger(exponents[0][i]) | larger(exponents[1][i]));
-        let has_excess = warp::any((low & (0x80 * BYTES)) | (high & (0x80 * BYTES) >> 8) != 0);
+        let [low, high] = [0, 1].map(|i| flag_large(exponents[0][i]) | flag_large(exponents[1][i]));
+        let has_excess = warp::any((low & 0x8080_8080) | (high & 0x0080_8080) != 0);
         let mut shortfalls = [Self::SHORTFALL; 2];
         if has_excess {
             core::hint::cold_path();

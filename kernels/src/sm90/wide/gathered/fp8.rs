@@ -120,8 +120,7 @@ impl Scales {
         if IS_V32 {
             return record::is_simple(self.of(0)) & record::is_simple(self.of(2));
         }
-        // A byte stands for 256 or more if its top bit is set, and adding 121 to its other bits sets that bit too.
-        ((self.0[0] & 0x7F7F_7F7F) + 0x7979_7979) & self.0[0] & 0x8080_8080 == 0
+        record::flag_large(self.0[0]) & 0x8080_8080 == 0
     }
 
     fn decode_simple(self, slab: u32, words: [u32; 4]) -> [u32; 8] {

@@ -35,7 +35,7 @@ impl Rows {
         for i in 0..2 {
             let present = self.present[i] >> (warp::lane() / LANES * LANES);
             for index in 0..LANES {
-                let address = from_neighbour::<LANES>(self.places[i].channels, index);
+                let address = warp::address_from_neighbour::<LANES>(self.places[i].channels, index);
                 let source = Source { address, exists: present >> index & 1 != 0, reuse: self.reuse };
                 copy(index as usize / 4, rows_of(index % 4)[i] * ROW_BYTES, source);
             }
@@ -76,10 +76,4 @@ impl Source {
         // SAFETY: a row that exists lies in its pool.
         unsafe { copy::with_reuse(true, self.exists, to, self.address, self.reuse) }
     }
-}
-
-fn from_neighbour<const LANES: u32>(address: u64, index: u32) -> u64 {
-    let [low, high] =
-        [address as u32, (address >> 32) as u32].map(|word| u64::from(warp::from_neighbour::<LANES>(word, index)));
-    high << 32 | low
 }
