@@ -81,7 +81,11 @@ fn cost(problem: &Problem, family: Family, tiling: Tiling, target: Target) -> u6
     };
     let packing = Packing::new(problem, tiling, tokens);
     let blocks = device_mask(problem.mask).reach(packing.tile_tokens, keys).div_ceil(tiling.keys).max(1);
-    let block = (tiling.panels * tiling.panel_rows + ROW_OVERHEAD) * (tiling.keys + KEY_OVERHEAD);
+    let mut block = (tiling.panels * tiling.panel_rows + ROW_OVERHEAD) * (tiling.keys + KEY_OVERHEAD);
+    if tiling.panels == 3 && tiling.qk_dim > 64 {
+        // A third panel is nearly free only where the softmax sets the pace. Measured on an H100, as 7%.
+        block += block / 14;
+    }
     let mut tiles = packing.tiles(tokens);
     if !problem.batch_invariant {
         tiles *= problem.queries.tokens().div_ceil(tokens as usize) as u64;
