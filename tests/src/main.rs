@@ -9,10 +9,13 @@ mod suites;
 
 use std::process::ExitCode;
 
-use harness::TargetKind;
+use harness::{SETTINGS, TargetKind};
 
 fn main() -> ExitCode {
     let mut arguments = libtest_mimic::Arguments::from_args();
+    if SETTINGS.serial {
+        arguments.test_threads = Some(1);
+    }
     let filter = arguments.filter.take_if(|filter| filter.contains(',')).unwrap_or_default();
     let tests = suites::all();
     let trials = TargetKind::ALL.iter().flat_map(|&kind| tests.iter().filter_map(move |test| test.trial(kind)));

@@ -24,6 +24,6 @@ pub fn share_out(count: usize, task: impl Fn(usize) -> Outcome + Sync) -> Outcom
         let mut tasks = tasks.take_while(|&n| n < count && !failed.load(Ordering::Relaxed));
         tasks.try_for_each(&task).inspect_err(|_| failed.store(true, Ordering::Relaxed))
     };
-    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let cores = if SETTINGS.serial { 1 } else { thread::available_parallelism().map_or(1, usize::from) };
     on_threads(cores.div_ceil(parts).min(count), work).map(drop)
 }

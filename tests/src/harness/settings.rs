@@ -15,6 +15,8 @@ pub struct Settings {
     pub parts: usize,
     /// `FMHA_PART`: the turn of this one, from 0.
     pub part: usize,
+    /// `FMHA_SERIAL=1`: one test at a time, and one of its cases at a time.
+    pub serial: bool,
     /// `FMHA_LAUNCHES`: the launches of `stress::threads_and_streams`.
     pub launches: Option<usize>,
     /// `FMHA_SECONDS`: after so long, a test starts no more cases or launches.
@@ -34,13 +36,18 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     cases: variable("FMHA_CASES"),
     parts: variable("FMHA_PARTS").map_or(1, NonZero::get),
     part: variable("FMHA_PART").unwrap_or(0),
+    serial: flag("FMHA_SERIAL"),
     launches: variable("FMHA_LAUNCHES"),
     time_limit: variable("FMHA_SECONDS").map(Duration::from_secs),
     shrink_time: Duration::from_secs(variable("FMHA_SHRINK_SECONDS").unwrap_or(10)),
     hang_time: variable("FMHA_HANG_SECONDS").map(Duration::from_secs),
-    sanitizer: variable("FMHA_SANITIZER").is_some_and(|on: u8| on != 0),
-    skip_unsupported: variable("FMHA_SKIP_UNSUPPORTED").is_some_and(|on: u8| on != 0),
+    sanitizer: flag("FMHA_SANITIZER"),
+    skip_unsupported: flag("FMHA_SKIP_UNSUPPORTED"),
 });
+
+fn flag(name: &str) -> bool {
+    variable(name).is_some_and(|on: u8| on != 0)
+}
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {
     let text = std::env::var(name).ok()?;

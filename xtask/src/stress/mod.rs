@@ -105,7 +105,11 @@ impl Parity<'_> {
         let job = |tool, suites| Job::new(tool, in_parts(|| self.command(Some(tool), suites)));
         let mut memcheck = job("memcheck", &["kernels", "hostile", "random"][..]);
         memcheck.commands.push(self.command(Some("memcheck"), &["basic"]));
-        let racecheck = Job { review: Some(racecheck::review), ..job("racecheck", &["kernels"]) };
+        let mut racecheck = Job { review: Some(racecheck::review), ..job("racecheck", &["kernels"]) };
+        // racecheck can lose track of launches that come from several threads, and then fails or never ends.
+        for command in &mut racecheck.commands {
+            command.env("FMHA_SERIAL", "1");
+        }
         vec![memcheck, job("synccheck", &["kernels", "hostile"]), racecheck]
     }
 
