@@ -17,6 +17,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="print the rows and their groups")
     add("--quick", action="store_true", help="5 repeats, no FlexAttention, and FlashAttention-2 only as the sole peer")
     add("--repeats", type=positive, metavar="N", help="replays to take the median of (15)")
+    add("--rested", action="store_true", help="let the card rest before each replay, instead of warming it up")
     add("--without", type=words, default=[], metavar="A,B", help="peers to leave out")
     add("--seconds", type=positive, default=30, metavar="N", help="when a contender counts as hung (30)")
     add("--build", action="append", default=[], metavar="NAME=FOLDER", help="also time the package FOLDER/fmha")
@@ -55,7 +56,7 @@ def main(options: argparse.Namespace) -> int:
     else:
         builds = {name: ours(load(folder)) for name, _, folder in (build.partition("=") for build in options.build)}
         repeats = options.repeats or (5 if options.quick else Settings.repeats)
-        settings = Settings(repeats, options.without, options.quick, options.seconds)
+        settings = Settings(repeats, options.without, options.quick, options.seconds, options.rested)
         results = run(rows, {"fmha": ours()} | builds, settings, options.out and options.out / "bench.json")
     if options.out:
         (options.out / "bench.svg").write_text(chart.svg(results), encoding="utf-8")

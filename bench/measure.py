@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,10 @@ L2_BYTES = 50 << 20
 """An H100's. A card with more rotates more."""
 PEER_SECONDS = 240.0
 """A peer may compile its kernel at the first call."""
+WARM_UP_SECONDS = 0.15
+"""After about 50 ms of heavy work an H100 lowers its clock by a tenth. Medians must not fall on both sides of that."""
+REST_SECONDS = 0.05
+"""Enough for it to run a short graph at its full clock."""
 
 Announce = Callable[[str, float], None]
 """Told what is about to run, and the seconds after which that has hung."""
@@ -33,6 +38,8 @@ class Settings:
     """Leaves out FlexAttention, which is slow to compile, and FlashAttention-2 where it is not the only peer."""
     seconds: float = 30.0
     """How long a contender may take over one row."""
+    rested: bool = False
+    """Lets the card rest before each sample, instead of warming it up."""
 
     def keeps(self, peer: str, peers: int) -> bool:
         slow = peer == "flex" or (peer == "fa2" and peers > 1)
@@ -68,25 +75,31 @@ class Graph:
         return float(start.elapsed_time(stop)) * 1e3 / self.calls
 
 
-def medians(graphs: Mapping[str, Graph], repeats: int) -> dict[str, float]:
+def medians(graphs: Mapping[str, Graph], repeats: int, rested: bool) -> dict[str, float]:
     """The graphs take turns in shuffled order, so that none has the cooler card to itself."""
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     order, names = random.Random(0), list(graphs)
+    warm_at = time.monotonic() + WARM_UP_SECONDS
+    while not rested and time.monotonic() < warm_at:
+        for graph in graphs.values():
+            graph.microseconds()
     for _ in range(repeats):
         order.shuffle(names)
         for name in names:
+            if rested:
+                time.sleep(REST_SECONDS)
             samples[name].append(graphs[name].microseconds())
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def card() -> Card:
+def card(rested: bool) -> Card:
     """The GPU, with the speed of a large product and of a large read on it."""
     if not torch.cuda.is_available():
         raise RuntimeError("the benchmark needs a CUDA GPU, and torch sees none")
     size = 8192
     with torch.device("cuda"):
         a, b, memory = normal(size, size), normal(size, size), torch.randn(1 << 29)
-    times = medians({"matmul": Graph([lambda: a @ b.T] * 3), "read": Graph([memory.sum] * 3)}, 7)
+    times = medians({"matmul": Graph([lambda: a @ b.T] * 3), "read": Graph([memory.sum] * 3)}, 7, rested)
     software = f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     name = torch.cuda.get_device_name()
     return Card(name, software, 2 * size**3 / times["matmul"] / 1e6, memory.nbytes / times["read"] / 1e3)
@@ -120,8 +133,8 @@ def measure(row: Row, contenders: Mapping[str, Contender], settings: Settings, a
             torch.cuda.synchronize()
             timed.failures[name] = describe(error)
     announce("timing", settings.seconds + settings.repeats * len(graphs))
-    for name, time in medians(graphs, settings.repeats).items():
-        (timed.ours if name in contenders else timed.peers)[name] = time
+    for name, median in medians(graphs, settings.repeats, settings.rested).items():
+        (timed.ours if name in contenders else timed.peers)[name] = median
     return timed
 
 

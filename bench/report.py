@@ -52,13 +52,14 @@ def markdown(results: Results, chart: str) -> str:
         [group, _ratio(summary.mean), _ratio(summary.lowest), f"{summary.timed} of {summary.rows}"]
         for group, summary in summaries.items()
     ]
+    state = "rests before each turn" if results.rested else "they have warmed up"
     parts = [
         "# Benchmark",
         card_line(results.card) if results.card else "",
         f"Each time is the median of {results.repeats} replays of a CUDA graph whose calls rotate through inputs "
-        "larger than L2. A ratio is the fastest peer's time over fmha's, so above 1 fmha is faster. The share of the "
-        "ceiling is that of the product or of the read, whichever is larger. The error is the worst sampled row's, "
-        "against f64.",
+        f"larger than L2. The contenders take turns, on a card that {state}. A ratio is the fastest peer's time over "
+        "fmha's, so above 1 fmha is faster. The share of the ceiling is that of the product or of the read, whichever "
+        "is larger. The error is the worst sampled row's, against f64.",
         f"![The ratio of each row]({chart})",
         table(["Group", "Geometric mean", "Lowest", "Rows timed"], groups),
         table(["Peer", "What it is"], [(peer, meaning) for peer, meaning in PEERS.items() if peer in timed_peers]),

@@ -55,6 +55,7 @@ class Results:
     contenders: list[str]
     repeats: int
     rows: list[Timed] = field(default_factory=list)
+    rested: bool = False
 
     @property
     def complete(self) -> bool:
@@ -80,6 +81,7 @@ class Results:
         try:
             saved = json.loads(path.read_text())
             card = saved["card"] and Card(**saved["card"])
-            return cls(card, saved["contenders"], saved["repeats"], [Timed(**row) for row in saved["rows"]])
+            rows = [Timed(**row) for row in saved["rows"]]
+            return cls(card, saved["contenders"], saved["repeats"], rows, saved.get("rested", False))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} holds no results of the benchmark: {error}") from error

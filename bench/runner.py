@@ -35,7 +35,7 @@ def run(
     rows: Sequence[Row], contenders: Mapping[str, Contender], settings: Settings, json: Path | None = None
 ) -> Results:
     """Prints each row as it ends, and saves all so far to `json`. The caller must not have used CUDA yet."""
-    results, start = Results(None, list(contenders), settings.repeats), time.monotonic()
+    results, start = Results(None, list(contenders), settings.repeats, rested=settings.rested), time.monotonic()
 
     def record(timed: Timed) -> None:
         results.rows.append(timed)
@@ -101,7 +101,7 @@ def _child(
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     try:
         if with_card:
-            sender.send(measure.card())
+            sender.send(measure.card(settings.rested))
         for row in rows:
             sender.send(measure.measure(row, contenders, settings, lambda *step: sender.send(Step(*step))))
             torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import os
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -37,6 +38,25 @@ def test_the_check_passes_our_result_and_fails_a_scaled_one(work):
     assert expected.error(out) <= TOLERANCE[torch.bfloat16] < expected.error(out * 1.03)
 
 
+@pytest.mark.parametrize(("rested", "slowdown"), [(False, 1.1), (True, 1.0)])
+def test_every_median_sees_the_same_clock(monkeypatch, rested, slowdown):
+    card = SimpleNamespace(now=0.0, busy=0.0)
+
+    def sleep(seconds):
+        card.now, card.busy = card.now + seconds, 0.0
+
+    def graph(microseconds):
+        def sample():
+            card.now, card.busy = card.now + 0.0033, card.busy + 0.0033
+            return microseconds * (1.1 if card.busy > 0.05 else 1.0)
+
+        return SimpleNamespace(microseconds=sample)
+
+    monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=lambda: card.now, sleep=sleep))
+    times = measure.medians({"ours": graph(500), "peer": graph(600)}, 15, rested)
+    assert times == {"ours": 500 * slowdown, "peer": 600 * slowdown}
+
+
 def test_selection():
     assert len({row.work.name for row in bench.ROWS}) == len(bench.ROWS)
     assert [row.work.name for row in bench.select(["b1 "], ["decode"])] == [
@@ -58,7 +78,7 @@ def test_a_row_that_crashes_or_hangs_costs_no_other(monkeypatch, tmp_path):
         [lambda: os._exit(1), lambda: time.sleep(60), lambda: 1 / 0, lambda: None][rows.index(row)]()
         return Timed(row.group, row.work.name, 1, 1, {"fmha": 1.0}, {"peer": 2.0})
 
-    monkeypatch.setattr(measure, "card", lambda: Card("card", "software", 1, 1))
+    monkeypatch.setattr(measure, "card", lambda _: Card("card", "software", 1, 1))
     monkeypatch.setattr(measure, "measure", troubled)
     results = bench.run(rows, {"fmha": bench.ours()}, bench.Settings(), tmp_path / "saved.json")
     reasons = [row.failures.get("fmha") for row in results.rows]
