@@ -119,8 +119,8 @@ proptest! {
                 let visible = mask.view(token, queries, keys).keys(0);
                 prop_assert!(pieces.iter().all(|work| work.view.keys(first + token - work.token) == visible));
                 let blocks_of_panel = |work: &Work| {
-                    let start = (first + token - work.token) / schedule.panel_tokens * schedule.panel_tokens;
-                    Span::new(work.blocks.start, work.blocks_end_for(Span::new(start, start + schedule.panel_tokens), KEYS))
+                    let panel = (first + token - work.token) / schedule.panel_tokens;
+                    Span::new(work.blocks.start, work.blocks_end_for(schedule.tokens_of_panel(panel), KEYS))
                 };
                 prop_assert!(pieces.iter().all(|work| (1..=work.blocks.len()).contains(&blocks_of_panel(work).len())));
                 for key in visible.start..visible.end {

@@ -5,7 +5,7 @@ use fmha_params::args::{Args, Maps, Storage};
 
 use super::links::Links;
 use super::softmax::{Lane, Scores};
-use super::{CTAS, KEYS, LOADERS, THREADS_COPY, TILING, ValueTile, next_work, panel_tokens};
+use super::{CTAS, KEYS, LOADERS, THREADS_COPY, TILING, ValueTile, next_work};
 use crate::epilogue::Row;
 use crate::ptx::{cluster, warp};
 use crate::schedule::SharedWork;
@@ -52,7 +52,7 @@ impl<'a> Task<'a> {
     }
 
     pub fn masks(self, work: SharedWork, panel: u32) -> Masks {
-        let unmasked = work.read().view.unmasked_blocks(panel_tokens(self.call, panel), KEYS);
+        let unmasked = work.read().view.unmasked_blocks(self.call.schedule.tokens_of_panel(panel), KEYS);
         Masks { work, unmasked: warp::uniform_span(unmasked) }
     }
 

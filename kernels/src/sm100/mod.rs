@@ -170,18 +170,13 @@ fn next_work(works: &mut Consumer<SharedWork>) -> Option<Work> {
     (!warp::any(work.is_end())).then_some(work)
 }
 
-/// A panel's tokens, counted from the tile's first, whether or not they exist.
-fn panel_tokens(args: &Args, panel: u32) -> Span {
-    Span { start: panel * args.schedule.panel_tokens, end: (panel + 1) * args.schedule.panel_tokens }
-}
-
 /// The blocks that a panel visits: none if it has no rows, and else at least one.
 fn visits(args: &Args, work: &Work, panel: u32) -> Span {
     // The CTAs of a pair must agree, though their tiles differ.
     if PANELS == 1 || CTAS > 1 {
         return work.blocks;
     }
-    let tokens = panel_tokens(args, panel);
+    let tokens = args.schedule.tokens_of_panel(panel);
     let seen = work.view.blocks(Span::new(tokens.start, tokens.end.min(work.tokens)), KEYS);
     let start = seen.start.max(work.blocks.start).min(work.blocks.end - 1);
     let visits = Span::new(start, seen.end.min(work.blocks.end).max(start + 1));

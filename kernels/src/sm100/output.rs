@@ -8,7 +8,7 @@ use fmha_params::layout::SLAB_COLUMNS;
 
 use super::issue::OUTPUT_WIDTH;
 use super::task::Task;
-use super::{CTAS, FORM, OUTPUT_COLUMNS, ROWS, SHARED, lane, panel_tokens, stepped};
+use super::{CTAS, FORM, OUTPUT_COLUMNS, ROWS, SHARED, lane, stepped};
 use crate::epilogue::{Row, Target, stage_quad, store_quad};
 use crate::fragment::{Fragment, Quad};
 use crate::ptx::cta::NamedBarrier;
@@ -53,7 +53,7 @@ impl<'a> Finished<'a> {
 
     /// Stores their channels. TMA stores only whole panels, as the next rows may be another sequence's.
     pub fn store(self) {
-        let is_whole = panel_tokens(self.task.args(), self.panel).end <= self.work.read().tokens;
+        let is_whole = self.task.args().schedule.tokens_of_panel(self.panel).end <= self.work.read().tokens;
         match SHARED.staging {
             Some(staging) if warp::any(is_whole & !self.targets[0][0].is_f32) => self.store_by_tma(staging),
             _ => self.store_by_threads(),

@@ -80,6 +80,11 @@ impl Schedule {
     /// The bytes at the start of the workspace that must be zero in [`Order::Tickets`].
     pub const COUNTER_BYTES: u64 = 16;
 
+    /// A panel's tokens, counted from the tile's first, whether or not they exist.
+    pub fn tokens_of_panel(&self, panel: u32) -> Span {
+        Span::new(panel * self.panel_tokens, (panel + 1) * self.panel_tokens)
+    }
+
     /// All token tiles of the call.
     pub fn all_token_tiles(&self) -> u32 {
         self.sequences * self.token_tiles

@@ -103,9 +103,7 @@ fn lazy_steps_keep_the_bits(target: &Target) -> Outcome {
         [K, V].into_iter().for_each(|operand| last.copy_rows(operand, &all, |_| {}));
         last.copy_rows(Q, &all, |index| index[1] = QUERIES - 1);
         let (all, last) = (target.check_image(&prefill, &all)?, target.check_image(&decode, &last)?);
-        for operand in [Out, Lse] {
-            ensure!(all.bits(operand).ends_with(&last.bits(operand)), "`{operand}` has other bits\n{decode:?}");
-        }
+        noting(same_rows(&last, &all, &[QUERIES - 1]), || format!("{decode:?}"))?;
     }
     Ok(())
 }

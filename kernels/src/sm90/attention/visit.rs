@@ -42,11 +42,11 @@ impl Visit {
     ) -> (u32, Self) {
         let held = works.wait();
         let work = held.buffer.read();
-        let (blocks, tokens) = (warp::uniform_span(work.blocks), args.schedule.panel_tokens);
+        let blocks = warp::uniform_span(work.blocks);
         if blocks.is_empty() {
             return (0, Self::none(held));
         }
-        let tokens_of = |panel: u32| Span::new(panel * tokens, (panel + 1) * tokens);
+        let tokens_of = |panel| args.schedule.tokens_of_panel(panel);
         let end_of = |panel| if TRIMS { work.blocks_end_for(tokens_of(panel), KEYS) } else { blocks.end };
         // The first panel sees the fewest keys, unless the last has no tokens.
         let [end, common_end] = [end_of(panel), end_of(0).min(end_of(TILING.panels - 1))].map(warp::uniform);

@@ -78,7 +78,7 @@ pub struct Masks(Span);
 
 impl Masks {
     pub fn new(call: Call, work: SharedWork) -> Self {
-        let blocks = work.read().view.unmasked_blocks(Span::new(0, call.args.schedule.panel_tokens), KEYS);
+        let blocks = work.read().view.unmasked_blocks(call.args.schedule.tokens_of_panel(0), KEYS);
         Self(warp::uniform_span(blocks))
     }
 
