@@ -227,3 +227,27 @@ class Fp8Gain(Batch):
     def peers(self, x: Inputs) -> dict[str, Call]:
         plain = {name: tensor for name, tensor in x.items() if name != "scale"}
         return {"fmha-bf16": self.ours(fmha, plain | {name: x[name].bfloat16() for name in "kv"})}
+
+
+class Fp8Products(Batch):
+    """An FP8 `q` over an FP8 cache."""
+
+    @property
+    def has_fp8_products(self) -> bool:
+        return True
+
+    @property
+    def bytes(self) -> int:
+        return super().bytes - sum(self.q_lens) * self.heads * self.dim
+
+    def inputs(self) -> Inputs:
+        x = super().inputs()
+        return x | {"q8": x["q"].to(torch.float8_e4m3fn)}
+
+    def ours(self, fmha: ModuleType, x: Inputs, **options: Any) -> Call:
+        # Without scales it is the call in bf16.
+        return super().ours(fmha, x | {"q": x["q8"]} if "scale" in x else x, q_scale=x.get("scale"), **options)
+
+
+class Fp8ProductsGain(Fp8Products, Fp8Gain):
+    """The same, against the same values in bf16."""

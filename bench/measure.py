@@ -137,7 +137,7 @@ def measure(row: Row, contenders: Mapping[str, Contender], settings: Settings, a
         try:
             graph = Graph([each[name] for each in calls])
             if name not in UNCHECKED:
-                timed.errors[name] = _checked(error_of, graph.replayed_result(), name in contenders)
+                timed.errors[name] = _checked(error_of, graph.replayed_result(), _tolerance(work, name in contenders))
             graphs[name] = graph
         except Exception as error:
             # After a fault in a kernel this raises too, and the row is over.
@@ -161,9 +161,15 @@ def _after(first: Call, second: Call) -> Call:
     return lambda: (first(), second())[1]
 
 
-def _checked(error_of: Callable[[Tensor], float], out: Tensor, ours: bool) -> float:
+def _tolerance(work: Workload, ours: bool) -> float:
     """A peer only has to show that it solves the same problem."""
-    error, tolerance = error_of(out), TOLERANCE[torch.bfloat16] * (1 if ours else 10)
+    if not ours:
+        return 10 * TOLERANCE[torch.bfloat16]
+    return TOLERANCE[torch.float8_e4m3fn if work.has_fp8_products else torch.bfloat16]
+
+
+def _checked(error_of: Callable[[Tensor], float], out: Tensor, tolerance: float) -> float:
+    error = error_of(out)
     if error > tolerance:
         raise ArithmeticError(f"a row is off by {error:.1e}, and {tolerance:.0e} is allowed")
     return error

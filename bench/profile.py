@@ -24,7 +24,7 @@ UNITS = {
     "DRAM": "dram__cycles_active.avg",
 }
 METRICS = [f"{counter}.pct_of_peak_sustained_elapsed" for counter in UNITS.values()]
-KERNELS = r"regex:^sm\d+_(?!combine|plan)"
+KERNELS = r"regex:^sm\d+_(?!combine|plan|repack)"
 """A row launches one attention kernel, or two for a mixed batch. A merge marks its end."""
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .workload import Inputs, Workload, normal
 
-TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float8_e4m3fn: 6e-2}
 SAMPLED_TOKENS = 12
 
 

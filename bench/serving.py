@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from . import v4
-from .batch import Batch, Fp8Gain, Lengths, Mixed, RaggedQueries, SharedSchedule, Skewed, WideTable
+from .batch import Batch, Fp8Gain, Fp8Products, Fp8ProductsGain, Lengths, Mixed, RaggedQueries, SharedSchedule, Skewed, WideTable
 from .workload import Workload
 
 LONG = 128 << 10
@@ -27,9 +27,9 @@ def decode(
     return kind(f"{label} b{batch} ~{size}", (tokens,) * batch, lengths, *heads, **rest)
 
 
-def prefill(label: str, batch: int, length: int, heads: tuple[int, int], **rest: Any) -> Batch:
+def prefill(label: str, batch: int, length: int, heads: tuple[int, int], kind: type[Batch] = Batch, **rest: Any) -> Batch:
     options: dict[str, Any] = {"page_size": 0} | rest
-    return Batch(f"{label} {batch}x{length >> 10}k", (length,) * batch, (length,) * batch, *heads, **options)
+    return kind(f"{label} {batch}x{length >> 10}k", (length,) * batch, (length,) * batch, *heads, **options)
 
 
 def encoder(batch: int, longest: int) -> Batch:
@@ -69,6 +69,21 @@ def skewed(label: str, heads: tuple[int, int], tokens: int = 1, total: int = LON
         Skewed(f"{label} b{batch} {percent}%", (tokens,) * batch, lengths, *heads, capacity=2 * total, **rest)
         for batch in SKEWED_BATCHES
         for percent, lengths in skews(batch, total, total)
+    ]
+
+
+def fp8_products(kind: type[Batch], label: str) -> list[Batch]:
+    rest: dict[str, Any] = {"kind": kind, "fp8": True}
+    return [
+        *(
+            prefill(f"{label} {mask} d{dim}", 1, 16384, (2048 // dim,) * 2, dim=dim, causal=mask == "causal", **rest)
+            for dim in (64, 128, 256)
+            for mask in ("full", "causal")
+        ),
+        prefill(f"{label} causal", 2, 8192, (32, 8), **rest),
+        prefill(f"{label} paged", 2, 4096, (32, 8), page_size=16, **rest),
+        decode(f"{label} decode", 64, 4096, (32, 8), **rest),
+        decode(f"{label} 64 rows", 64, 8192, (64, 4), 4, **rest),
     ]
 
 
@@ -119,6 +134,7 @@ GROUPS: dict[str, Sequence[Workload]] = {
         prefill("fp8-causal", 2, 8192, (32, 8), fp8=True),
         prefill("fp8-paged", 2, 4096, (32, 8), page_size=16, fp8=True),
     ],
+    "serving-fp8-products": fp8_products(Fp8Products, "e4m3"),
     "self-mixed": [
         *mixed(Mixed, "one call"),
         mixed(Mixed, "one call fp8", fp8=True)[0],
@@ -147,6 +163,15 @@ GROUPS: dict[str, Sequence[Workload]] = {
         decode(f"fp8 {tokens * heads // 4} rows", 64, 8192, (heads, 4), tokens, kind=Fp8Gain, fp8=True)
         for tokens, heads in ((1, 48), (1, 64), (4, 32), (3, 64), (4, 64))
     ],
+    "self-fp8-prefill": [
+        prefill("fp8 cache", 2, 8192, (32, 8), Fp8Gain, fp8=True),
+        prefill("fp8 cache d256", 2, 4096, (16, 8), Fp8Gain, dim=256, fp8=True),
+        prefill("fp8 cache paged", 2, 4096, (32, 8), Fp8Gain, page_size=16, fp8=True),
+        # The table is too wide for a copy of the keys.
+        prefill("fp8 cache wide table", 2, 4096, (32, 8), Fp8Gain, page_size=16, fp8=True, capacity=LONG),
+        mixed(Fp8Gain, "fp8 cache mixed", fp8=True)[0],
+    ],
+    "self-fp8-products": fp8_products(Fp8ProductsGain, "e4m3 gain"),
     "skew-gqa": skewed("gqa", (32, 8)),
     "skew-speculative": skewed("spec8", (32, 8), tokens=8),
     "skew-window": skewed("window128k sink", (64, 8), window=LONG, **GPT_OSS),

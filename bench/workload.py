@@ -28,6 +28,11 @@ class Workload(ABC):
         return False
 
     @property
+    def has_fp8_products(self) -> bool:
+        """Whether fmha is asked for them, which widens its tolerance."""
+        return False
+
+    @property
     @abstractmethod
     def name(self) -> str: ...
 

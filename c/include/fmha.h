@@ -19,6 +19,9 @@
 // Only for the inputs of `FmhaCompress`.
 #define FMHA_DTYPE_F32 2
 
+// Only for `FmhaAttention` over an FP8 cache: an e4m3 `q` with `q_scale`, FP8 products, and a bf16 `out`.
+#define FMHA_DTYPE_E4M3 3
+
 // `k` and `v` are [batch, k_len, kv_heads, dim].
 #define FMHA_KEYS_DENSE 0
 

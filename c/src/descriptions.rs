@@ -9,6 +9,8 @@ pub const FMHA_DTYPE_BF16: u32 = 0;
 pub const FMHA_DTYPE_F16: u32 = 1;
 /// Only for the inputs of `FmhaCompress`.
 pub const FMHA_DTYPE_F32: u32 = 2;
+/// Only for `FmhaAttention` over an FP8 cache: an e4m3 `q` with `q_scale`, FP8 products, and a bf16 `out`.
+pub const FMHA_DTYPE_E4M3: u32 = 3;
 
 /// `k` and `v` are [batch, k_len, kv_heads, dim].
 pub const FMHA_KEYS_DENSE: u32 = 0;

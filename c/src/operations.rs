@@ -48,7 +48,9 @@ impl FmhaAttention {
     pub(crate) fn problem(&self) -> Result<Problem> {
         self.refuse_stray_fields()?;
         let queries = queries(self.batch, self.q_len, self.ragged_q, self.q_total);
-        let default = Problem::new(dtype(self.dtype)?, self.heads, self.head_dim, queries, self.source()?);
+        let fp8_queries = self.dtype == FMHA_DTYPE_E4M3;
+        let dtype = if fp8_queries { DType::Bf16 } else { dtype(self.dtype)? };
+        let default = Problem::new(dtype, self.heads, self.head_dim, queries, self.source()?);
         let sparse = matches!(default.keys, Keys::Gathered { .. });
         let biases = [None, Some(SinkBias::PerHead), Some(SinkBias::Shared)];
         Ok(default
@@ -58,6 +60,7 @@ impl FmhaAttention {
             .k_as_v(self.k_as_v || sparse)
             .transposed_v(self.transposed_v)
             .format(if sparse { Format::Plain } else { format(self.cache.format)? })
+            .fp8_queries(fp8_queries)
             .mask(self.visible()?)
             .scale(given(self.scale).unwrap_or(default.scale))
             .softcap(given(self.softcap))

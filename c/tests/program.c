@@ -122,6 +122,35 @@ static void attend(const FmhaBuffer *cache, FmhaBuffer *out, FmhaBuffer *lse) {
     REQUIRE(fabsf(logarithms[0] - logf(4)) < 1e-3f && fabsf(logarithms[1] - logf(5)) < 1e-3f);
 }
 
+// One key of ones, so that `out` is V's scale, and `lse` the product of all the factors of its score.
+static void fp8_products(void) {
+    FmhaAttention description = {
+        .size = sizeof description, .dtype = FMHA_DTYPE_E4M3, .heads = 1, .head_dim = DIM, .batch = 1, .q_len = 1,
+        .k_len = 1, .scale = 1.0f / DIM,
+    };
+    FmhaPlan *plan;
+    REFUSED(fmha_plan_attention(device, &description, &plan), FMHA_STATUS_INVALID, "FP8 cache");
+    description.cache.format = FMHA_FORMAT_FP8;
+    OK(fmha_plan_attention(device, &description, &plan));
+    uint8_t codes[DIM];
+    memset(codes, 0x38, sizeof codes);
+    const float scales[] = {2, 3, 5};
+    const FmhaBuffer *ones = buffer(codes, sizeof codes), *out = rows(1, NAN, 0), *lse = buffer(NULL, sizeof(float));
+    const FmhaTensor tensors[] = {
+        tensor("q", ones), tensor("k", ones), tensor("v", ones), tensor("out", out), tensor("lse", lse),
+        tensor("q_scale", buffer(scales, 4)), tensor("k_scale", buffer(scales + 1, 4)),
+        tensor("v_scale", buffer(scales + 2, 4)), tensor("workspace", buffer(NULL, fmha_plan_workspace_bytes(plan))),
+    };
+    OK(fmha_plan_run(plan, NULL, tensors, COUNT(tensors)));
+    fmha_plan_free(plan);
+    uint16_t found[DIM];
+    float logarithm;
+    OK(fmha_buffer_read(out, found, sizeof found));
+    OK(fmha_buffer_read(lse, &logarithm, sizeof logarithm));
+    for (size_t i = 0; i < DIM; i++) REQUIRE(found[i] == bf16(5));
+    REQUIRE(fabsf(logarithm - 6) < 1e-3f);
+}
+
 // Combines the two rows as if they were parts of one, with a sink worth one key: (4 * 2.5 + 5 * 3) / (4 + 5 + 1).
 static void merge(const FmhaBuffer *outs, const FmhaBuffer *lses) {
     const FmhaMerge description = {.size = sizeof description, .parts = 2, .tokens = 1, .heads = 1, .v_dim = DIM, .sink = true};
@@ -333,6 +362,7 @@ int main(int argc, char **argv) {
     interleaved_head_major_cache();
     logical_indices(cache);
     merge(out, lse);
+    fp8_products();
     v41_records();
     index_topk();
     clear_padding();

@@ -1,8 +1,8 @@
 //! fmha's GPU kernels.
 //!
 //! `cargo xtask build` compiles this crate once for each row of [`fmha_params::table`]. So a kernel's tile sizes are
-//! plain constants, taken from [`VARIANT`], and `cfg(arch)`, `cfg(family)` and `cfg(converted)` choose its source.
-//! Each folder imports only from those before it in this table.
+//! plain constants, taken from [`VARIANT`], and `cfg(arch)`, `cfg(family)`, `cfg(converted)` and `cfg(fp8_products)`
+//! choose its source. Each folder imports only from those before it in this table.
 //!
 //! | Folder | Holds |
 //! |---|---|
@@ -12,7 +12,7 @@
 //! | [`kv`] | the TMA, `cp.async` and sparse loaders; cache formats |
 //! | [`epilogue`] | normalising, LSE, split-KV partials, stores |
 //! | [`attention`] | a folder for each kernel, beside its architecture's MMAs |
-//! | `ops` | plan, combine, merge, append, `norm_rope`, compress |
+//! | `ops` | plan, combine, repack, merge, append, `norm_rope`, compress |
 //! | `indexer` | the indexer's scores and top-k |
 //! | `probes` | kernels that test a Blackwell GPU, and are in no bundle |
 //!

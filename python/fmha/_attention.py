@@ -92,6 +92,7 @@ def attention(
         out: Receives the result, which is shaped like `q` with the last dimension of `v`.
         max_seqlen_q, max_seqlen_k: A promise that no ragged sequence is longer, which can choose a faster kernel.
         k_scale, v_scale: f32 `[kv_heads]`: the factors of a `float8_e4m3fn` cache.
+        q_scale: Likewise for a `float8_e4m3fn` `q` over such a cache, which asks for FP8 products and gives bf16.
         n_comp, swa_len, sink_bias: The segmented mask, as in `fmha.dsv4`. `n_comp` selects it.
         unnormalised: Returns an `Unnormalised`.
         row_max: Shaped like `lse`; receives each row's largest score.
@@ -189,7 +190,8 @@ def _attend(
     blank = is_ragged and not options.get("clear_padding")
     *rows, dim = q.shape
     v_dim = v.shape[-1] if v is not None else 512 if dim == 576 else dim
-    out = _result("out", tensors, q, [*rows, v_dim], blank, torch.float32 if unnormalised else q.dtype)
+    dtype = torch.float32 if unnormalised else torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
+    out = _result("out", tensors, q, [*rows, v_dim], blank, dtype)
     results: Result = out
     if unnormalised:
         results = Unnormalised(out, *[_result(name, tensors, q, rows, blank) for name in ("lse", "row_max", "row_sum")])

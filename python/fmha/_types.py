@@ -53,6 +53,7 @@ class AttentionKeywords(SharedKeywords, total=False):
     sink_bias: Tensor | None
     cu_seqlens_k: Tensor | None
     max_seqlen_k: int | None
+    q_scale: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
 

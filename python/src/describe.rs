@@ -1,7 +1,7 @@
 //! The operation that a call's tensors and options stand for.
 
 use fmha::Operand::{self, *};
-use fmha::{Keys, Mask, Merge, Pool, Problem, Queries, Selection};
+use fmha::{DType, Keys, Mask, Merge, Pool, Problem, Queries, Selection};
 
 use crate::error::{Result, invalid};
 use crate::options::Options;
@@ -65,7 +65,7 @@ pub fn index_topk(shapes: &Shapes, options: &mut Options) -> Result<fmha::IndexT
     let index = fmha::IndexTopk::new(shapes.format(K)?, heads, queries, keys(shapes, None)?.0, topk);
     Ok(index
         .compress_ratio(options.count("compress_ratio")?.unwrap_or(index.compress_ratio))
-        .weights_dtype(shapes.dtype_among(Weights, &[fmha::DType::F32, fmha::DType::Bf16])?)
+        .weights_dtype(shapes.dtype_among(Weights, &[DType::F32, DType::Bf16])?)
         .q_scale(shapes.has(QScale))
         .splits(options.count("splits")?)
         .arch(options.arch()?))
@@ -76,10 +76,13 @@ pub const PAGED: [&str; 4] = ["pages", "page_size", "kv_heads", "dim"];
 /// What dense and sparse attention share.
 fn problem(shapes: &Shapes, keys: Keys, options: &mut Options) -> Result<Problem> {
     let (queries, heads, dim) = queries(shapes, options.count("max_seqlen_q")?)?;
-    let problem = Problem::new(shapes.dtype(Q)?, heads, dim, queries, keys);
+    let dtype = shapes.dtype_among(Q, &[DType::Bf16, DType::F16, DType::U8])?;
+    let fp8_queries = dtype == DType::U8;
+    let problem = Problem::new(if fp8_queries { DType::Bf16 } else { dtype }, heads, dim, queries, keys);
     let unnormalised = options.flag("unnormalised")?;
     Ok(problem
         .scale(options.value("scale")?.unwrap_or(problem.scale))
+        .fp8_queries(fp8_queries)
         .softcap(options.value("softcap")?)
         .sink(shapes.has(Sink))
         .unnormalised(unnormalised)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fmha
+from bench.reference import TOLERANCE, worst_row
 from support import DEVICE, band, check, expected, floats, ints, normal, paged, qkv, scores
 
 
@@ -86,6 +87,19 @@ def test_ragged(hints):
     )
     visible = map(band, torch.tensor(starts_q).diff(), torch.tensor(starts_k).diff(), [None] * 3, [0] * 3)
     check(out[None], expected(q, k, v, torch.block_diag(*visible)))
+
+
+def test_an_fp8_q_asks_for_fp8_products():
+    codes = [x.to(torch.float8_e4m3fn) for x in qkv(heads=2, kv_heads=2)]
+    scales = {f"{name}_scale": floats(2).abs() + 0.5 for name in "qkv"}
+    out = fmha.attention(*codes, **scales)
+    right = expected(*(x.double() * scale[:, None] for x, scale in zip(codes, scales.values(), strict=True)))
+    assert out.dtype == torch.bfloat16
+    assert worst_row(out, right) <= TOLERANCE[torch.float8_e4m3fn]
+    with pytest.raises(ValueError, match="q_scale"):
+        fmha.attention(*codes, **scales | {"q_scale": None})
+    with pytest.raises(ValueError, match="FP8 cache"):
+        fmha.attention(codes[0], codes[1].bfloat16(), q_scale=scales["q_scale"])
 
 
 def test_fp8_cache_is_appended_to_and_read():

@@ -57,6 +57,15 @@ def test_fmha_as_its_own_peer_solves_the_same_problem(kind):
     assert Expected(work, x).error(peer()) <= TOLERANCE[torch.bfloat16]
 
 
+def test_fp8_products_and_their_peer_in_bf16_each_meet_their_tolerance():
+    work = batch.Fp8ProductsGain("row", (40,), (40,), 2, 1, 64, fp8=True)
+    with DEVICE:
+        x = work.inputs()
+    [peer], expected = work.peers(x).values(), Expected(work, x)
+    assert expected.error(peer()) <= TOLERANCE[torch.bfloat16]
+    assert expected.error(work.ours(fmha, x)()) <= TOLERANCE[torch.float8_e4m3fn]
+
+
 @pytest.mark.parametrize(
     ("work", "on_hopper", "on_blackwell"),
     [

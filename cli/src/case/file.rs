@@ -17,7 +17,7 @@ const HEADER_BYTES: u64 = 100_000_000;
 /// Those of attention.
 #[rustfmt::skip]
 pub const INPUTS: &[Operand] = &[
-    Q, K, V, Sink, SinkBias, KvLens, PageTable, CuSeqlensQ, CuSeqlensK, KScale, VScale,
+    Q, K, V, Sink, SinkBias, KvLens, PageTable, CuSeqlensQ, CuSeqlensK, QScale, KScale, VScale,
     Indices, TopkLens, ExtraK, ExtraIndices, ExtraTopkLens, ExtraPageTable, Positions, RopeTable,
 ];
 

@@ -36,6 +36,7 @@ impl Outline<'_> {
         ensure!(bias.is_none() || matches!(problem.mask, Mask::Segmented { .. }), "`sink_bias` needs --n-comp");
         Ok(options
             .apply(problem)
+            .fp8_queries(self.has_fp8_queries())
             .sink(self.has(Sink))
             .sink_bias(bias.map(|one| if one { fmha::SinkBias::Shared } else { fmha::SinkBias::PerHead }))
             .inverse_rope(self.tensors.get(&RopeTable).and_then(|(_, shape)| shape.first().copied()))
@@ -85,9 +86,18 @@ impl Outline<'_> {
         self.has(offsets).then(sequences).transpose()
     }
 
+    /// With `--dtype`, a `q` that has no scale is converted like any other.
+    fn has_fp8_queries(&self) -> bool {
+        let q = self.tensors[&Q].0;
+        is_bytes(q) && self.has(QScale) || q == Dtype::F8_E4M3 && self.arguments.storage.dtype.is_none()
+    }
+
     fn dtype(&self) -> Result<DType> {
         if let Some(dtype) = self.arguments.storage.dtype {
             return Ok(dtype.into());
+        }
+        if self.has_fp8_queries() {
+            return Ok(DType::Bf16);
         }
         const ADVICE: &str = "pass --dtype=bf16 or --dtype=f16";
         let q = self.tensors[&Q].0;

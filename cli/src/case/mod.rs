@@ -80,7 +80,7 @@ impl Case {
 
 /// One scale may stand for all heads, and none for 1.
 fn is_scale(layout: &Layout) -> bool {
-    matches!(layout.operand(), KScale | VScale)
+    matches!(layout.operand(), QScale | KScale | VScale)
 }
 
 /// Dimensions of one element may be left out or added.

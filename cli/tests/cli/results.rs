@@ -90,6 +90,16 @@ fn an_fp8_cache() {
     holds(&scaled.with("v_scale", Tensor::list("F32", &[1], &[3.0])), "", &[(7.0, 3.0)]);
 }
 
+#[test]
+fn fp8_products() {
+    let cache = || Tensor::new("F8_E4M3", &[1, 3, 1, 64], |index| power_of_two(index[1]));
+    let case = || Case::probe(1, 3).with("k", cache()).with("v", cache());
+    holds(&case().with("q", Tensor::new("F8_E4M3", &[1, 1, 1, 64], |_| 0.0)), "", &[(7.0 / 3.0, 3.0)]);
+    // Only its scale of 0 makes this `q` weigh the keys alike.
+    let scaled = case().with("q", Tensor::new("U8", &[1, 1, 1, 64], |_| power_of_two(0)));
+    holds(&scaled.with("q_scale", Tensor::list("F32", &[], &[0.0])), "", &[(7.0 / 3.0, 3.0)]);
+}
+
 /// Two pages of 3 rows of 584 bytes, which is no multiple of 16. Slot `n` holds `2^n`.
 fn pool_of_584() -> Tensor {
     let page = |page: usize| {

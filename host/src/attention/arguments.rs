@@ -32,12 +32,16 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
     let k = cache(Operand::K, Operand::KScale, problem.head_dim);
     let mut v = cache(Operand::V, Operand::VScale, problem.v_dim);
     if problem.k_as_v {
-        v = kv::Operand { dim: v.dim, storage: Storage::SameAsKeys, ..k };
+        // FP8 products give V stages of its own all the same.
+        let storage = if pass.family.has_fp8_products() { k.storage } else { Storage::SameAsKeys };
+        v = kv::Operand { dim: v.dim, storage, ..k };
     } else if problem.transposed_v {
         v.rows.strides.swap(1, 2);
         v.storage = if v.storage == Storage::Fp8 { Storage::TransposedFp8 } else { Storage::Transposed };
     }
     let (score_mod, mut schedule) = (score_mod(problem, tensors), pass.schedule);
+    let unfolded =
+        if pass.family.folds_scales() { ScoreMod { key_scale: PerHead::default(), ..score_mod } } else { score_mod };
     schedule.workspace.address = address(Operand::Workspace);
     Args {
         q: query_rows(Operand::Q),
@@ -66,7 +70,7 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         },
         pages: pages(problem.keys, tensors),
         score_mod,
-        units: Units::new(&score_mod, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
+        units: Units::new(&unfolded, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
         mask: problem.mask.on_device(),
         schedule,
     }
@@ -77,6 +81,7 @@ fn score_mod(problem: &Problem, tensors: &Operands) -> ScoreMod {
     ScoreMod {
         scale: problem.scale,
         key_scale: tensors[Operand::KScale].per_head(),
+        query_scale: tensors[Operand::QScale].per_head(),
         softcap: problem.softcap.map(Softcap::new).unwrap_or_default(),
         sink_bias: fmha_params::math::score_mod::SinkBias {
             values: PerHead { address: tensors[Operand::SinkBias].address, stride },

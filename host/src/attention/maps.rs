@@ -12,16 +12,16 @@ use crate::{Keys, Problem, Result};
 
 pub(crate) fn encode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
     let encoder = Encoder { queue, problem, args };
-    let mut maps = encoder.inputs(Storage::Plain, true)?;
+    let mut maps = encoder.inputs(true)?;
     if !args.outputs.unnormalised {
         maps.out = encoder.subtiles(args.outputs.out, args.v.dim)?;
     }
     Ok(maps)
 }
 
-/// The decode kernel loads FP8 too, needs no pieces of V, and stores by its threads.
+/// The decode kernel needs no pieces of V, and stores by its threads.
 pub(super) fn encode_for_decode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
-    Encoder { queue, problem, args }.inputs(args.k.storage, false)
+    Encoder { queue, problem, args }.inputs(false)
 }
 
 struct Encoder<'a> {
@@ -31,13 +31,13 @@ struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
-    /// The maps of Q, and of K and V if they are stored as TMA is to load them.
-    fn inputs(&self, loaded: Storage, values_in_pieces: bool) -> Result<Maps> {
-        let q = self.subtiles(self.args.q, self.args.k.dim)?;
+    /// The maps of Q, and of K and V if they are stored as rows.
+    fn inputs(&self, values_in_pieces: bool) -> Result<Maps> {
+        let q = self.subtiles(self.args.q, self.args.k.dim / if self.problem.fp8_queries { 2 } else { 1 })?;
         // A map that is not used must still be valid, as the kernel warms it.
         let unused = KeyMaps { run: q, piece: q, row: q };
         let blocks = |operand: kv::Operand, in_pieces| {
-            if operand.storage == loaded { self.blocks(operand, in_pieces) } else { Ok(unused) }
+            if matches!(operand.storage, Storage::Plain | Storage::Fp8) { self.blocks(operand, in_pieces) } else { Ok(unused) }
         };
         // K comes in pieces only if it is V too, or if a block has more runs than a warp has lanes.
         let keys_in_pieces = self.args.v.storage == Storage::SameAsKeys || self.args.schedule.run_rows < 8;

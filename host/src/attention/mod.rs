@@ -1,6 +1,7 @@
 //! Attention as an [`Operation`]: the launches of the planner's passes, and at each run their arguments.
 
 mod arguments;
+mod copies;
 mod maps;
 mod sparse_arguments;
 
@@ -10,12 +11,13 @@ use fmha_params::ops::combine::CombineGrid;
 use fmha_params::pipeline::{Order, Workspace};
 use fmha_params::table::{Family, Variant};
 
+use self::copies::Copies;
 use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::lowering::{Lowering, Operation, Target, operation_methods};
 use crate::planner::{self, Pass};
 use crate::problem::{self, Keys, Problem};
 use crate::tensors::Operands;
-use crate::{Arch, Layout, Result};
+use crate::{Arch, Layout, Operand, Result};
 
 impl Problem {
     operation_methods!();
@@ -37,7 +39,47 @@ impl Operation for Problem {
 
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
         let target = target.confined(self.max_sms);
-        Ok(Box::new(Attention::new(self, target, planner::plan(self, target)?)))
+        let (repacking, passes) = planner::plan_with_copies(self, target)?;
+        let attention = Attention::new(&repacking.applied_to(self), target, passes);
+        let copies = Copies { problem: *self, repacking };
+        let reads_inputs = self.queries.batch() != 0;
+        Ok(if reads_inputs && copies.launches() != 0 { Box::new(Repacked { copies, attention }) } else { Box::new(attention) })
+    }
+}
+
+/// Attention on copies of some of its inputs, which follow its own part of the workspace.
+struct Repacked {
+    copies: Copies,
+    attention: Attention,
+}
+
+impl Repacked {
+    fn variant(&self) -> Variant {
+        self.attention.target.variant(Family::Repack, self.attention.problem.dtype)
+    }
+}
+
+impl Lowering for Repacked {
+    fn kernel_names(&self) -> Vec<String> {
+        [vec![self.variant().to_string(); self.copies.launches()], self.attention.kernel_names()].concat()
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.attention.workspace_bytes() + self.copies.bytes() as usize
+    }
+
+    unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
+        let Self { copies, attention: attention @ Attention { target, passes, .. } } = self;
+        let copied = copies.in_place_of(tensors, tensors[Operand::Workspace].address + attention.workspace_bytes() as u64);
+        let args_of = |problem, tensors| arguments::of(problem, &passes[0], tensors);
+        let launches = copies.arguments(&args_of(&copies.problem, tensors), &args_of(&attention.problem, &copied));
+        for (kernel, mut args) in kernels.iter().zip(launches) {
+            let ctas = args.rows.div_ceil(args.cta_rows()).min(target.slots(Family::Repack));
+            // SAFETY: this is its parameter, and it reads the caller's tensors and writes the workspace.
+            unsafe { queue.launch(kernel, &target.launch(self.variant(), ctas), &[parameter(&mut args)]) }?;
+        }
+        // SAFETY: the caller's promise, and the copies lie in the workspace.
+        unsafe { attention.launch(queue, &kernels[copies.launches()..], &copied) }
     }
 }
 

@@ -19,6 +19,8 @@ const PARTIAL_BYTES: [f64; 2] = [1300.0, 32.0];
 const PLANNING_CLOCKS: f64 = 9000.0;
 /// The same where it only clears the dynamic scheduler's counter.
 const CLEARING_CLOCKS: f64 = 4000.0;
+/// What the repack kernel adds, however little it has to do.
+const REPACKING_CLOCKS: f64 = 6000.0;
 /// What stream-K takes to measure 32 sequences.
 const MEASURING_CLOCKS: f64 = 300.0;
 /// The keys of the short sequences in a skewed batch.
@@ -49,6 +51,11 @@ pub(super) fn of(tiles: &Tiles, pass: &Pass) -> f64 {
         true => [Lengths::Full, Lengths::Skewed, Lengths::Short].map(time).iter().product::<f64>().cbrt(),
         false => time(Lengths::Full),
     }
+}
+
+/// The time of the repack kernel, if it reads and writes so many `bytes` on so many `sms`.
+pub(super) fn of_copy(bytes: u64, sms: u32) -> f64 {
+    REPACKING_CLOCKS + bytes as f64 / DRAM_BYTES[0].min(f64::from(sms) * DRAM_BYTES[1])
 }
 
 /// A price for the kernel that no size of the call enters: that of a key and a token, in a long prefill.
@@ -192,6 +199,7 @@ fn busiest_cta(tiles: &Tiles, pass: &Pass, [first, others]: [Alike; 2]) -> f64 {
 /// some of it back.
 fn ramp_blocks(tiles: &Tiles, alike: Alike) -> f64 {
     match tiles.kernel.family {
+        family if family.has_fp8_products() => 0.0,
         Family::Sm90Dense(tiling) if tiling.trims_subtiles() && alike.queries <= tiles.schedule.subtile_tokens => 0.0,
         Family::Sm90Dense(tiling) if tiling.trims_subtiles() && !tiles.problem.mask.on_device().is_uniform() => {
             0.7 - f64::from(tiles.schedule.subtile_tokens) / f64::from(tiling.keys)

@@ -72,6 +72,10 @@ impl Kernel {
             return width == problem.head_dim || width > problem.head_dim && self.family.pads_sparse_keys();
         };
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
+        if problem.fp8_queries || self.family.has_fp8_products() {
+            let suits_tma = !problem.transposed_v && !has_small_runs(problem);
+            return problem.fp8_queries && self.family.has_fp8_products() && is_wide_enough && suits_tma;
+        }
         if let Family::Sm90Decode(_) = self.family {
             return is_wide_enough && suits_decode(problem, tiling, queries);
         }
@@ -104,7 +108,7 @@ pub(super) fn why_none(problem: &Problem) -> String {
 }
 
 /// TMA takes some 33 clocks for a box of any size, so threads are faster at pages that leave it under 8 rows a box.
-fn has_small_runs(problem: &Problem) -> bool {
+pub(super) fn has_small_runs(problem: &Problem) -> bool {
     matches!(problem.keys, Keys::Paged { page_size, .. } if !page_size.is_multiple_of(8))
 }
 
@@ -135,6 +139,9 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
     if tiling.subtiles == 3 && tiling.qk_dim > 64 {
         // A third sub-tile is nearly free only where the softmax sets the pace.
         block *= 1.16;
+    }
+    if family.has_fp8_products() {
+        block *= 0.7;
     }
     if tiling.source == Source::Converted {
         block += keys * width / 12.0;

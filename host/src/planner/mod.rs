@@ -8,11 +8,13 @@ mod cost;
 mod kernel;
 mod orders;
 mod pass;
+mod repacking;
 #[cfg(test)]
 mod tests;
 mod tiles;
 
 pub(crate) use pass::Pass;
+pub(crate) use repacking::Repacking;
 
 use fmha_params::Span;
 use fmha_params::attention::Source;
@@ -27,6 +29,17 @@ use crate::problem::{Problem, saturate};
 
 /// The queries that the short sequences of a mixed batch are taken to have: a token and a few speculative ones.
 const USUAL_DRAFT: u32 = 4;
+
+/// What to copy ahead of the passes of `problem`, and the passes over what that leaves.
+pub(crate) fn plan_with_copies(problem: &Problem, target: Target) -> Result<(Repacking, Vec<Pass>)> {
+    let planned = |repacking: Repacking| Ok((repacking, plan(&repacking.applied_to(problem), target)?));
+    let clocks = |(repacking, passes): &(Repacking, Vec<Pass>)| {
+        repacking.clocks(problem, target) + passes.iter().map(|pass| pass.clocks).sum::<f64>()
+    };
+    let needed = planned(Repacking::of_queries(problem, target))?;
+    let with_keys = Repacking::with_keys(problem, target).and_then(|repacking| planned(repacking).ok());
+    Ok(with_keys.filter(|other| clocks(other) < clocks(&needed)).unwrap_or(needed))
+}
 
 /// The passes of `problem`, in the order of their launches.
 ///

@@ -24,7 +24,7 @@ use crate::{Arch, DType};
 #[non_exhaustive]
 #[doc(alias("attention", "FlashAttention", "SDPA"))]
 pub struct Problem {
-    /// The type of `q` and `out`: bf16 or f16.
+    /// The type of `q` and `out`: bf16 or f16. With FP8 queries it is that of `out`.
     pub dtype: DType,
     /// Query heads.
     pub heads: usize,
@@ -46,6 +46,8 @@ pub struct Problem {
     pub transposed_v: bool,
     /// The format of dense, ragged or paged keys and values.
     pub format: Format,
+    /// Whether `q` is e4m3, which asks for FP8 products.
+    pub fp8_queries: bool,
     /// Which keys are visible.
     pub mask: Mask,
     /// The factor of the scores.
@@ -95,6 +97,7 @@ impl Problem {
             k_as_v: sparse,
             transposed_v: false,
             format: Format::Plain,
+            fp8_queries: false,
             mask: Mask::None,
             scale: (head_dim as f64).sqrt().recip() as f32,
             softcap: None,
@@ -128,6 +131,10 @@ impl Problem {
         transposed_v: bool,
         /// The format of dense, ragged or paged `k` and `v`: [`Format::Plain`] or [`Format::Fp8`].
         format: Format,
+        /// Asks for FP8 products. `q` is then one e4m3 byte a channel, to be multiplied by `q_scale` (f32, `[kv_heads]`).
+        /// It needs [`Format::Fp8`] and bf16. The weights may be rounded to e4m3 too, so the tolerance is 6e-2.
+        #[doc(alias("q_descale", "e4m3"))]
+        fp8_queries: bool,
         /// Which keys are visible. Sparse keys take no mask.
         mask: Mask,
         /// The factor of the scores.

@@ -1,7 +1,7 @@
 //! The tensors that a valid problem takes.
 
 use super::{Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
-use crate::DType::{F32, I32};
+use crate::DType::{F32, I32, U8};
 use crate::Layout;
 use crate::Operand::{self, *};
 
@@ -25,7 +25,9 @@ fn queries_and_results(problem: &Problem, layouts: &mut Vec<Layout>) {
     let &Problem { dtype, heads, head_dim, v_dim, unnormalised, .. } = problem;
     let statistic = |operand| Layout::packed(operand, F32, &per_token(problem, &[heads])).written();
     let out_dtype = if unnormalised { F32 } else { dtype };
-    layouts.push(Layout::vectors(Q, dtype, &per_token(problem, &[heads, head_dim])));
+    let q_dtype = if problem.fp8_queries { U8 } else { dtype };
+    layouts.push(Layout::vectors(Q, q_dtype, &per_token(problem, &[heads, head_dim])));
+    layouts.extend(problem.fp8_queries.then(|| Layout::packed(QScale, F32, &[problem.kv_heads])));
     layouts.push(Layout::vectors(Out, out_dtype, &per_token(problem, &[heads, v_dim])).written());
     layouts.push(statistic(Lse).optional());
     layouts.extend((unnormalised || problem.row_max).then(|| statistic(RowMax)));

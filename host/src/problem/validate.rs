@@ -115,6 +115,10 @@ fn sparse(problem: &Problem, pool: Pool, extra: Option<Pool>) -> Result<()> {
 fn storage(problem: &Problem) -> Result<()> {
     require(problem.format.record().is_none(), "records, such as those of 584 bytes, are for sparse keys")?;
     check_format(problem.format, problem.dtype, problem.head_dim)?;
+    if problem.fp8_queries {
+        require(problem.format == Format::Fp8, "an FP8 q needs a dense, ragged or paged FP8 cache")?;
+        require(problem.dtype == DType::Bf16, format_args!("an FP8 q gives bf16, not {}", problem.dtype))?;
+    }
     require(
         !problem.transposed_v || (matches!(problem.keys, Keys::Dense { .. }) && !problem.k_as_v),
         "only a dense V of its own can be transposed",

@@ -10,7 +10,7 @@ use super::math::{Softmax, add_scaled, dot};
 use super::view::Views;
 use super::visible::{self, Key, Query};
 use super::{Expected, formats, memory};
-use crate::Operand::{self, KScale, Positions, Q, RopeTable, Sink, V, VScale};
+use crate::Operand::{self, KScale, Positions, Q, QScale, RopeTable, Sink, V, VScale};
 use crate::{Error, Keys, Problem, Result, SinkBias, Tensors};
 
 const TASKS_WORTH_A_THREAD: usize = 8;
@@ -26,6 +26,7 @@ pub fn attention(problem: &Problem, mut inputs: Tensors<'_>) -> Result<Expected>
     let queries = visible::queries(problem, &views)?;
     let mut expected = Expected::new(problem.dtype, problem.queries.tokens() * problem.heads, problem.v_dim)?;
     expected.written.fill(problem.clear_padding);
+    expected.has_fp8_products = problem.fp8_queries;
 
     // A task is one KV head of one query. Each worker takes the next, which evens the work under a causal mask.
     let (tasks, next, expected) = (queries.len() * problem.kv_heads, AtomicUsize::new(0), Mutex::new(expected));
@@ -124,6 +125,8 @@ impl Reference<'_> {
         let load = |head| {
             let mut q = vec![0.0; problem.head_dim];
             self.views[Q].floats(&query.at(problem, &[head]), &mut q);
+            let scale = self.views[QScale].float_or(1.0, &[kv_head]);
+            q.iter_mut().for_each(|value| *value *= scale);
             let entry = if problem.sink_bias == Some(SinkBias::PerHead) { head } else { 0 };
             (q, self.views[Operand::SinkBias].float_or(0.0, &[entry]))
         };

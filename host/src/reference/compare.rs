@@ -27,6 +27,8 @@ pub struct Expected {
     pub dtype: DType,
     /// Whether the rows have met only one rounding, which tightens it.
     is_rounded_once: bool,
+    /// Whether the weights may have been rounded to e4m3, which widens it.
+    pub(super) has_fp8_products: bool,
 }
 
 impl Expected {
@@ -41,6 +43,7 @@ impl Expected {
             width,
             dtype,
             is_rounded_once: false,
+            has_fp8_products: false,
         })
     }
 
@@ -53,7 +56,7 @@ impl Expected {
     ///
     /// | Tensor | Error | Tolerance |
     /// |---|---|---|
-    /// | `out` | `\|found - right\| / \|right\|`, in L2 | 1e-2 for bf16, 2e-3 for f16; 4e-3 for the rows of `norm_rope` and `compress` |
+    /// | `out` | `\|found - right\| / \|right\|`, in L2 | 1e-2 for bf16, 2e-3 for f16, 6e-2 for FP8 products; 4e-3 for the rows of `norm_rope` and `compress` |
     /// | `lse`, `row_max` | `\|found - right\|` | `1e-3 + 1e-5 \|right\|` |
     /// | `row_sum` | `\|found - right\| / right` | that of `lse` |
     ///
@@ -107,6 +110,7 @@ impl Expected {
         // Half of f16's least step; for bf16, the least normal number, below which GPUs flush to zero.
         let (underflow, tolerance) = match self.dtype {
             DType::F16 => (0.5_f64.powi(25), 2e-3),
+            _ if self.has_fp8_products => (f32::MIN_POSITIVE.into(), 6e-2),
             _ => (f32::MIN_POSITIVE.into(), if self.is_rounded_once { 4e-3 } else { 1e-2 }),
         };
         let differences = found.iter().zip(right).map(|(found, right)| (found - right).abs());

@@ -11,7 +11,7 @@ mod raw;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Index;
+use std::ops::{Index, IndexMut};
 
 use fmha_params::tensor::{PerHead, Rows};
 
@@ -61,7 +61,7 @@ impl Tensor {
 }
 
 /// The checked tensors of a run: `tensors[Operand::Q]`.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Operands([Tensor; Operand::COUNT]);
 
 impl Index<Operand> for Operands {
@@ -69,6 +69,12 @@ impl Index<Operand> for Operands {
 
     fn index(&self, operand: Operand) -> &Tensor {
         &self.0[operand as usize]
+    }
+}
+
+impl IndexMut<Operand> for Operands {
+    fn index_mut(&mut self, operand: Operand) -> &mut Tensor {
+        &mut self.0[operand as usize]
     }
 }
 

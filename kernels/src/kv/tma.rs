@@ -97,18 +97,20 @@ pub struct BlockLoader<'a> {
     /// A probability of zero does not hide a NaN in V, so rows of V that nobody sees must arrive as zeros.
     zeroes_unseen: bool,
     first_slab: u32,
+    /// The slabs of shared memory from one that is loaded to the next.
+    slab_step: u32,
     throttle: Option<Throttle>,
 }
 
 impl<'a> BlockLoader<'a> {
     /// The loader of K, which may be V too.
     pub fn keys(maps: &'a Maps, args: &'a Args, are_values: bool) -> Self {
-        Self { args, maps: &maps.k, zeroes_unseen: are_values, first_slab: 0, throttle: None }
+        Self { args, maps: &maps.k, zeroes_unseen: are_values, first_slab: 0, slab_step: 1, throttle: None }
     }
 
     /// The loader of V.
     pub fn values(maps: &'a Maps, args: &'a Args) -> Self {
-        Self { args, maps: &maps.v, zeroes_unseen: true, first_slab: 0, throttle: None }
+        Self { args, maps: &maps.v, zeroes_unseen: true, first_slab: 0, slab_step: 1, throttle: None }
     }
 
     /// The same, for a reader that clears the unseen rows itself. That spares a tile's last block many small copies.
@@ -129,9 +131,44 @@ impl<'a> BlockLoader<'a> {
     /// The whole role: fills `ring` with every block of every tile.
     pub fn run<const KEYS: u32, const DIM: u32>(
         self,
-        mut works: Consumer<SharedWork>,
+        works: Consumer<SharedWork>,
         mut ring: Producer<Tile<KEYS, DIM>>,
     ) {
+        self.for_each_block::<KEYS>(works, |work, block, runs| self.copy_block(work, block, runs, || ring.acquire()));
+        if sharing_ctas(self.args) > 1 {
+            ring.drain();
+        }
+    }
+
+    /// The same for K and for V, whose loader is `other`, in one warp.
+    pub fn run_with<const KEYS: u32, const DIM: u32, const V_DIM: u32>(
+        self,
+        other: Self,
+        works: Consumer<SharedWork>,
+        (mut keys, mut values): (Producer<Tile<KEYS, DIM>>, Producer<Tile<KEYS, V_DIM>>),
+    ) {
+        Map::new(&other.maps.run).warm();
+        self.for_each_block::<KEYS>(works, |work, block, runs| {
+            self.copy_block(work, block, runs, || keys.acquire());
+            warp::sync();
+            other.copy_block(work, block, runs, || values.acquire());
+        });
+    }
+
+    /// The whole role, for e4m3 rows of so many `COLUMNS` that other warps spread out to fill the stages of `ring`. Each
+    /// slab goes to the first of the two that it will fill, and arrives on the same stage of `landed`.
+    pub fn run_for_copiers<const COLUMNS: u32, const KEYS: u32, const DIM: u32>(
+        self,
+        works: Consumer<SharedWork>,
+        mut ring: Producer<Tile<KEYS, DIM>>,
+        mut landed: Consumer<Tile<KEYS, DIM>>,
+    ) {
+        let mut acquire = || (ring.acquire().0.slabs::<COLUMNS>(0), landed.take_unawaited().full());
+        let loader = Self { slab_step: 2, ..self };
+        loader.for_each_block::<KEYS>(works, |work, block, runs| loader.copy_block(work, block, runs, &mut acquire));
+    }
+
+    fn for_each_block<const KEYS: u32>(self, mut works: Consumer<SharedWork>, mut copy: impl FnMut(&Work, u32, Runs)) {
         Map::new(&self.maps.run).warm();
         loop {
             let work = works.take();
@@ -147,12 +184,9 @@ impl<'a> BlockLoader<'a> {
                 if (block + 1) * KEYS > runs.end {
                     runs = self.find(&work, block * KEYS, u32::MAX);
                 }
-                self.copy_block(&work, block, runs, || ring.acquire());
+                copy(&work, block, runs);
                 warp::sync();
             }
-        }
-        if sharing_ctas(self.args) > 1 {
-            ring.drain();
         }
     }
 
@@ -261,7 +295,7 @@ impl<'a> BlockLoader<'a> {
         } else {
             let reuse = Reuse::of_keys(schedule.reads_keys_once);
             for slab in 0..slabs {
-                map.load(source(slab), tile.slab_row(slab, row), full, reuse);
+                map.load(source(slab), tile.slab_row(self.slab_step * slab, row), full, reuse);
             }
         }
     }

@@ -5,6 +5,7 @@ pub mod coords;
 pub mod fp4;
 pub mod fp8;
 pub mod fragment;
+pub mod head_scale;
 pub mod mask;
 pub mod per_head;
 pub mod rope;

@@ -41,6 +41,11 @@ impl<T: Shared> Ring<T> {
         Ring::new(self.buffers, self.barriers, self.stages)
     }
 
+    /// The same buffers, with barriers that lie so many `bytes` further on.
+    pub fn with_barriers_after(self, bytes: u32) -> Self {
+        Self { barriers: self.barriers + bytes, ..self }
+    }
+
     /// One stage, as a ring of its own.
     pub fn stage(self, stage: u32) -> Self {
         Self::new(self.buffers + stage * T::BYTES, self.full(stage).0, 1)

@@ -83,6 +83,17 @@ impl<const ROWS: u32, const COLUMNS: u32> Tile<ROWS, COLUMNS> {
 pub struct Place<const ROWS: u32>(u32);
 
 impl<const ROWS: u32> Place<ROWS> {
+    /// The same place, unknown to the compiler, which would otherwise keep each of its terms in a register.
+    pub fn afresh(mut self) -> Self {
+        self.0.pin();
+        self
+    }
+
+    /// The place of the element that [`at`](Self::at) finds.
+    pub fn moved(self, down: u32, right: u32) -> Self {
+        Self(self.at(down, right))
+    }
+
     /// The address of the element `down` rows and `right` columns further on: at most one instruction, for constants.
     /// Neither sum may carry within a group of 8 rows or within a slab.
     pub fn at(self, down: u32, right: u32) -> u32 {

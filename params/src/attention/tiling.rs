@@ -2,6 +2,8 @@
 
 use core::fmt;
 
+use crate::pipeline::layout::SLAB_COLUMNS;
+
 /// How keys and values reach shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -9,7 +11,7 @@ pub enum Source {
     Direct,
     /// By threads' copies, in any format: the threads then dequantise FP8 or transpose V.
     Converted,
-    /// In FP8, by TMA. They are dequantised in registers.
+    /// In FP8, by TMA. The decode kernel dequantises them in registers, and the others have FP8 products.
     Fp8,
 }
 
@@ -41,7 +43,12 @@ pub struct Tiling {
 impl Tiling {
     /// The width of a row of K in shared memory, in units of 16 bits.
     pub const fn stored_columns(self) -> u32 {
-        if matches!(self.source, Source::Fp8) { self.qk_dim / 2 } else { self.qk_dim }
+        self.columns_of(self.qk_dim)
+    }
+
+    /// That of any row of so many `channels`. It is at least one slab.
+    pub const fn columns_of(self, channels: u32) -> u32 {
+        if matches!(self.source, Source::Fp8) { channels.div_ceil(2).next_multiple_of(SLAB_COLUMNS) } else { channels }
     }
 
     /// Whether it can load K once and use it as V too.

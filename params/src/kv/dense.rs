@@ -48,3 +48,10 @@ pub struct Operand {
     /// Its format.
     pub storage: Storage,
 }
+
+impl Operand {
+    /// Whether TMA brings its bytes to the warps that dequantise them, on Hopper. It is too slow for shorter runs.
+    pub fn is_fp8_in_boxes(&self, run_rows: u32) -> bool {
+        (self.storage == Storage::Fp8) & run_rows.is_multiple_of(8)
+    }
+}

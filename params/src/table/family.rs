@@ -5,7 +5,7 @@ use crate::attention::sm100::{self, Form};
 use crate::attention::{Source, SparseTiling, Tiling, sm80, sm90};
 use crate::indexer::{self, MergePlan};
 use crate::ops::combine::CombineGrid;
-use crate::ops::{compress, plan, row, row_grid};
+use crate::ops::{compress, plan, repack, row, row_grid};
 
 /// A kernel's source module, with the constants that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub enum Family {
     Plan,
     /// Combines the partials of tiles whose keys were split.
     Combine,
+    /// Copies queries, or keys and values, into the workspace in a form that a faster kernel takes.
+    Repack,
     /// Combines normalised results over disjoint keys.
     Merge,
     /// Writes new rows into a 16-bit or FP8 cache.
@@ -66,6 +68,7 @@ impl Family {
             Self::Sm100SparseDecode(_) => "sm100_sparse_decode",
             Self::Plan => "plan",
             Self::Combine => "combine",
+            Self::Repack => "repack",
             Self::Merge => "merge",
             Self::Append => "append",
             Self::NormRope => "norm_rope",
@@ -92,6 +95,16 @@ impl Family {
             Self::Sm100Sparse(qk_dim, form) => Some((sm100::sparse(qk_dim, form), form)),
             _ => None,
         }
+    }
+
+    /// Whether Q, K, P and V are all e4m3 in its products.
+    pub const fn has_fp8_products(self) -> bool {
+        matches!(self, Self::Sm90Dense(tiling) | Self::Sm100Dense(tiling, _) if matches!(tiling.source, Source::Fp8))
+    }
+
+    /// Whether the scales of an FP8 Q and K join the softmax's own factor, tile by tile, and so cost no pass.
+    pub const fn folds_scales(self) -> bool {
+        self.has_fp8_products()
     }
 
     /// The CTAs that share each tile and its products. They have one tile scheduler, to which they count as one CTA.
@@ -152,6 +165,7 @@ impl Family {
             | (Self::Sm100SparseDecode(_) | Self::Plan, _)
             | (Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge, _)
             | (_, Some(Tiling { softmax: false, .. })) => &[Element::Bf16],
+            _ if self.has_fp8_products() => &[Element::Bf16],
             _ => &[Element::Bf16, Element::F16],
         }
     }
@@ -173,6 +187,7 @@ impl Family {
             Self::Combine => {
                 Footprint { threads: CombineGrid::THREADS, shared_bytes: 0, ctas_per_sm: CombineGrid::CTAS_PER_SM }
             }
+            Self::Repack => repack::FOOTPRINT,
             Self::IndexTopk(shape) => shape.footprint(),
             Self::IndexMerge => MergePlan::FOOTPRINT,
             Self::Merge | Self::Append => Footprint { threads: row_grid::THREADS, shared_bytes: 0, ctas_per_sm: 1 },

@@ -37,6 +37,11 @@ const fn converted(tiling: Tiling) -> Tiling {
     Tiling { source: Source::Converted, ..tiling }
 }
 
+const fn fp8(tiling: Tiling) -> Tiling {
+    Tiling { source: Source::Fp8, ..tiling }
+}
+
+
 const fn decode(dim: u32, rows: u32, keys: u32, stages: u32, source: Source) -> Family {
     Family::Sm90Decode(Tiling { source, ..tiles([dim, dim], 1, rows, keys, stages) })
 }
@@ -63,6 +68,7 @@ const SM80: &[Family] = &[
     sparse_v41(16, 16, 99),
     Family::Plan,
     Family::Combine,
+    Family::Repack,
     Family::Merge,
     Family::Append,
     Family::NormRope,
@@ -100,6 +106,10 @@ const SM90: &[Family] = &[
     Family::Sm90Dense(converted(tiles([128, 128], 1, 64, 128, 3))),
     Family::Sm90Dense(converted(tiles([128, 128], 2, 64, 128, 3))),
     Family::Sm90Dense(converted(tiles([256, 256], 1, 64, 64, 3))),
+    Family::Sm90Dense(fp8(tiles([64, 64], 3, 64, 128, 4))),
+    Family::Sm90Dense(fp8(tiles([128, 128], 2, 64, 128, 3))),
+    Family::Sm90Dense(fp8(tiles([128, 128], 3, 64, 128, 3))),
+    Family::Sm90Dense(fp8(tiles([256, 256], 2, 64, 128, 2))),
     Family::Sm80Dense(converted(tiles([512, 512], 1, 32, 32, 1))),
     Family::Sm80Dense(converted(tiles([576, 512], 1, 16, 32, 1))),
     sparse(8, 32, 227),
@@ -114,6 +124,7 @@ const SM90: &[Family] = &[
     sparse_decode(64, Format::V4),
     Family::Plan,
     Family::Combine,
+    Family::Repack,
     Family::Merge,
     Family::Append,
     Family::NormRope,
@@ -138,6 +149,8 @@ const SM100: &[Family] = &[
     Family::Sm100Dense(converted(tiles([128, 128], 1, 128, 128, 3)), Form::TALL),
     Family::Sm100Dense(converted(tiles([256, 256], 1, 128, 64, 2)), Form::TALL),
     Family::Sm100Dense(converted(tiles([576, 512], 1, 64, 64, 1)), Form::REPEATED),
+    Family::Sm100Dense(fp8(tiles([128, 128], 2, 128, 128, 4)), Form::TALL),
+    Family::Sm100Dense(fp8(tiles([256, 256], 1, 128, 128, 2)), Form::TALL),
     Family::Sm100Sparse(512, Form::REPEATED),
     Family::Sm100Sparse(512, Form::HALVED),
     Family::Sm100Sparse(576, Form::REPEATED),
@@ -161,6 +174,7 @@ const SM100: &[Family] = &[
     sparse_v41(32, 32, 227),
     Family::Plan,
     Family::Combine,
+    Family::Repack,
     Family::Merge,
     Family::Append,
     Family::NormRope,

@@ -115,6 +115,11 @@ impl Case {
         self
     }
 
+    /// An FP8 `q` over an FP8 cache.
+    pub fn fp8_products(self) -> Self {
+        self.with(|problem| problem.format(Format::Fp8).fp8_queries(true))
+    }
+
     pub fn mask(self, mask: Mask) -> Self {
         self.with(|problem| problem.mask(mask))
     }

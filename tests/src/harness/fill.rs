@@ -290,7 +290,8 @@ impl Filler<'_> {
 
     fn options(&mut self) {
         let mut rng = rng((self.case.seed, Sink));
-        for (operand, range) in [(Sink, -3.0..6.0), (SinkBias, -2.0..2.0), (KScale, 0.3..1.5), (VScale, 0.01..4.0)] {
+        let scales = [(KScale, 0.3..1.5), (VScale, 0.01..4.0), (QScale, 0.5..1.5)];
+        for (operand, range) in [(Sink, -3.0..6.0), (SinkBias, -2.0..2.0)].into_iter().chain(scales) {
             let entries = if self.image.has(operand) { self.image.layout(operand).elements() } else { 0 };
             for entry in 0..entries {
                 let value = match (operand, entry % 7) {

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use float8::F8E4M3;
-use fmha::{DType, Format, Mask, Operand, Problem};
+use fmha::{DType, Format, Keys, Mask, Operand, Problem};
 
 use crate::harness::{Case, Data, Outcome, Suite, Target, ensure};
 
@@ -18,7 +18,19 @@ pub fn register(suite: &mut Suite) {
         let paged = Case::paged(&[(1, 900), (20, 70)], 4, dim, 5).kv_heads(1).mask(Mask::Causal).with(fp8);
         suite.cases(&format!("fp8_d{dim}"), [paged.clone(), paged.with(|problem| problem.k_as_v(true))]);
     }
-    suite.case("many_uneven_tiles", Case::dense(&[(260, 400); 2], 2, 64).mask(Mask::Causal).with(fp8));
+    // A table this wide leaves no room for a copy of the keys in the workspace.
+    let wide = |mut case: Case| {
+        if let Keys::Paged { max_pages, .. } = &mut case.problem.keys {
+            *max_pages = 1 << 17;
+        }
+        case.mask(Mask::Causal).with(fp8)
+    };
+    suite.case("many_uneven_tiles", wide(Case::paged(&[(260, 400); 2], 2, 64, 16)));
+    suite.case("two_subtiles", wide(Case::paged(&[(500, 600)], 2, 128, 16)).with(|problem| problem.max_sms(1)));
+    for dim in [48, 128, 256] {
+        let decode = Case::paged(&[(3, 700), (2, 70)], 16, dim, 8).kv_heads(1).mask(Mask::Window(500)).with(fp8);
+        suite.cases(&format!("fp8_by_tma_d{dim}"), [decode.clone(), decode.with(|problem| problem.k_as_v(true))]);
+    }
     for dtype in [DType::Bf16, DType::F16] {
         let halves = [0..=127, 128..=255];
         suite.test(&format!("every_fp8_code_in_{dtype}"), move |target| {

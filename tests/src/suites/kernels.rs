@@ -14,8 +14,8 @@ use crate::harness::{Case, Data, Outcome, Suite, Target, ensure, share_out};
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
 
 /// Parts of the names of the small kernels, and of the diagnostics that have no softmax.
-const NOT_ATTENTION: [&str; 8] =
-    ["_plan_", "_combine_", "_merge_", "_append_", "_norm_rope_", "_compress_", "_index_", "_products"];
+const NOT_ATTENTION: [&str; 9] =
+    ["_plan_", "_repack_", "_combine_", "_merge_", "_append_", "_norm_rope_", "_compress_", "_index_", "_products"];
 /// This tile pays only where a cluster shares its keys, which a fixed number of splits rules out.
 const CLUSTER: &str = "sm90_sparse_decode_bf16_d512_m64";
 
@@ -143,11 +143,12 @@ fn attention() -> impl Iterator<Item = Case> {
     ];
     const DIMS: [[usize; 2]; 9] =
         [[32, 32], [64, 64], [96, 96], [128, 128], [192, 128], [192, 192], [256, 256], [512, 512], [576, 512]];
-    const OPTIONS: [fn(Problem) -> Problem; 6] = [
+    const OPTIONS: [fn(Problem) -> Problem; 7] = [
         |problem| problem,
         |problem| problem.mask(Mask::Causal),
         |problem| problem.k_as_v(true),
         |problem| problem.format(Format::Fp8),
+        |problem| problem.format(Format::Fp8).fp8_queries(true),
         |problem| problem.transposed_v(true),
         |problem| problem.batch_invariant(true),
     ];

@@ -13,6 +13,7 @@ mod exact;
 mod faults;
 mod foreign;
 mod founding;
+mod fp8_products;
 mod graphs;
 mod harness;
 mod hostile;
@@ -27,6 +28,7 @@ mod norm_rope;
 mod padding;
 mod precision;
 mod random;
+mod repack;
 mod reuse_schedule;
 mod sparse;
 mod stress;
@@ -48,6 +50,8 @@ const SUITES: &[(&str, Register)] = &[
     ("precision", precision::register),
     ("values", values::register),
     ("converted", converted::register),
+    ("fp8_products", fp8_products::register),
+    ("repack", repack::register),
     ("decode", decode::register),
     ("limits", limits::register),
     ("max_sms", max_sms::register),

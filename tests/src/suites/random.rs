@@ -25,7 +25,7 @@ pub fn register(suite: &mut Suite) {
 
 /// Dense, ragged or paged keys.
 pub fn attention(draw: &mut Draw, target: &Target) -> Case {
-    let fp8 = draw.one_in(6);
+    let fp8 = draw.one_in(4);
     let (any_dim, any_wide) = (8 * draw.number(1..=32), 8 * draw.number(33..=63));
     let head_dim = draw.pick(&[64, 64, 128, 128, 192, 256, any_dim, any_dim, any_dim, any_wide, 512, 576]);
     let head_dim = if fp8 { head_dim.next_multiple_of(16) } else { head_dim };
@@ -62,7 +62,8 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
         loosen(draw, &mut case);
     }
     let dtype = draw.pick(&[DType::Bf16, DType::F16]);
-    options(draw, case.dtype(dtype))
+    let case = options(draw, case.dtype(dtype));
+    if draw.one_in(2) && fp8 { case.dtype(DType::Bf16).fp8_products() } else { case }
 }
 
 /// Lists of slots or of logical indices, or a window: alone, beside compressed entries or beside a list.

@@ -27,7 +27,8 @@ pub fn register(suite: &mut Suite) {
     let fp8 = mixed.clone().with(|problem| problem.format(Format::Fp8));
     let two_passes = suite.test("two_passes", move |target| {
         let plan = target.plan(&fp8)?;
-        let passes = plan.kernel_names().filter(|name| !is_plan_kernel(name) && !name.contains("combine")).count();
+        let is_attention = |name: &&str| !["_plan_", "_combine_", "_repack_"].iter().any(|part| name.contains(part));
+        let passes = plan.kernel_names().filter(is_attention).count();
         ensure!(passes == 2, "{plan:?} has one pass");
         layers(target, &fp8, true)
     });

@@ -47,6 +47,7 @@ fn check_machine_code(nvdisasm: &Path, cubin: &Path, variant: Variant) -> Result
     let [product, copy] = match variant.family {
         Family::IndexTopk(shape) if shape.format == KeyFormat::Fp8 => ["UTCQMMA", "UTMALDG"],
         Family::IndexTopk(shape) if shape.format == KeyFormat::Fp4 => ["UTCQMMA", "UBLKCP"],
+        family if family.has_fp8_products() => ["UTCQMMA", "UTMALDG"],
         _ => ["UTCHMMA", if has_tma { "UTMALDG" } else { "UTCCP" }],
     };
     for instruction in [product, "LDTM", copy] {

@@ -76,8 +76,9 @@ pub fn build(names: &[String], check: bool) -> Result<()> {
 /// Runs clippy once for each source that `names` selects. Kernels that differ only in constants share theirs.
 pub fn lint(names: &[String]) -> Result<()> {
     let (mut kernels, compiler) = (select(names)?, Compiler::new()?);
-    let source =
-        |kernel: &Kernel| (kernel.variant.arch.name(), kernel.variant.family.name(), is_converted(kernel.variant));
+    let source = |&Kernel { variant, .. }: &Kernel| {
+        (variant.arch.name(), variant.family.name(), is_converted(variant), variant.family.has_fp8_products())
+    };
     kernels.sort_by_key(|kernel| (source(kernel), kernel.variant.element != Element::Bf16));
     kernels.dedup_by_key(|kernel| source(kernel));
     kernels.par_iter().try_for_each(|kernel| compiler.lint(*kernel))

@@ -131,6 +131,7 @@ impl Compiler {
             .arg(format!("--cfg=arch={:?}", variant.arch.name()))
             .arg(format!("--cfg=family={family:?}"))
             .args(is_converted(variant).then_some("--cfg=converted"))
+            .args(variant.family.has_fp8_products().then_some("--cfg=fp8_products"))
             .arg(format!("-Ctarget-cpu={}", target(variant.arch)))
             .arg(self.link("fmha_params"))
             .args(["-Ccodegen-units=1", "-Zmerge-functions=disabled", "-Zcross-crate-inline-threshold=always"])

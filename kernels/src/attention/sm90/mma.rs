@@ -1,8 +1,8 @@
 //! The two products of attention, for the 64 rows of a warpgroup.
 
 use crate::pipeline::tile::Tile;
-use crate::ptx::pin;
 use crate::ptx::wgmma::{self, Accumulator};
+use crate::ptx::{pin, wgmma_e4m3};
 
 /// Registers lent to a running product. Only waiting gives them back, so an early use does not compile.
 #[must_use]
@@ -58,6 +58,46 @@ where
         let a = core::array::from_fn(|i| probs[4 * step + i]);
         // SAFETY: the accumulator goes into an `InFlight`, and the probabilities were given up by the caller.
         unsafe { output.add_register_product::<1>(a, values.row_step(step as u32), keep | (step > 0)) };
+    }
+    wgmma::commit();
+    InFlight(output)
+}
+
+/// Starts `Q K^T` over so many `CHANNELS` of e4m3, which lie two to a column.
+pub fn e4m3_scores<const CHANNELS: u32, const COLUMNS: u32>(
+    query: Tile<64, COLUMNS>,
+    keys: Tile<128, COLUMNS>,
+) -> InFlight<64> {
+    let query = query.afresh();
+    wgmma::fence();
+    // SAFETY: the accumulator goes into an `InFlight`.
+    let mut scores = unsafe { wgmma_e4m3::shared_product(query.column_step(0), keys.column_step(0)) };
+    for step in 1..CHANNELS / 32 {
+        // SAFETY: likewise.
+        unsafe { wgmma_e4m3::add_shared_product(&mut scores, query.column_step(step), keys.column_step(step)) };
+    }
+    wgmma::commit();
+    InFlight(scores)
+}
+
+/// Starts `P V` in e4m3 for 64 channels, which are the rows of `values`. The `probs` must not change until it has ended.
+///
+/// It may overwrite a result that has been `used`. The assembler must not know that, or it would start the product
+/// before that use, on more registers than there are.
+pub fn e4m3_values(probs: &[u32; 16], values: Tile<64, 64>, used: Option<[f32; 32]>) -> InFlight<32> {
+    let (a, first) = (|step: usize| probs.as_chunks().0[step], values.column_step(0));
+    let (mut output, never) = (used.unwrap_or([0.0; 32]), values.slab_row(0, 0) == 1);
+    wgmma::fence();
+    // SAFETY: the accumulator goes into an `InFlight`, and the probabilities are only read.
+    unsafe {
+        match used {
+            Some(_) => wgmma_e4m3::add_product_if(&mut output, a(0), first, never),
+            None => output = wgmma_e4m3::product(a(0), first),
+        }
+    }
+    for step in 1..4 {
+        // SAFETY: likewise.
+        unsafe { wgmma_e4m3::add_product(&mut output, a(step), values.column_step(step as u32)) };
     }
     wgmma::commit();
     InFlight(output)

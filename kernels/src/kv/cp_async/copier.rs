@@ -46,7 +46,7 @@ impl<'a, const WARPS: u32> BlockCopier<'a, WARPS> {
     /// Turns what this warp's copies for `block` have brought into 16-bit rows. Every lane must have awaited them.
     pub fn finish<const KEYS: u32, const DIM: u32>(self, work: &Work, block: u32, tile: Tile<KEYS, DIM>) {
         if self.operand.storage == Storage::Fp8 {
-            rows::dequantise::<WARPS, _, _>(tile, self.warp);
+            rows::dequantise::<WARPS, _, _>(tile, self.warp, false);
         } else if self.may_be_transposed && self.operand.storage != Storage::Plain {
             transposed::finish::<WARPS, _, _>(tile, self.warp, self.args, work, block * KEYS);
         }

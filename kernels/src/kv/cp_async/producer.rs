@@ -1,6 +1,6 @@
 //! Copying as a role of its own, beside tensor cores that read shared memory by themselves.
 
-use super::BlockCopier;
+use super::{BlockCopier, rows};
 use crate::kv::dense::KeyPlace;
 use crate::pipeline::ring::{Consumer, Ring};
 use crate::pipeline::throttle::Throttle;
@@ -47,6 +47,29 @@ impl<const WARPS: u32> BlockCopier<'_, WARPS> {
                     warp::sync();
                     full.arrive_if(warp::lane() == 0);
                 }
+            }
+        }
+    }
+
+    /// The whole role where TMA brings e4m3 rows to the stages, and says so on `landed`.
+    pub fn dequantise_all<const KEYS: u32, const DIM: u32>(
+        self,
+        mut works: Consumer<SharedWork>,
+        ring: Ring<Tile<KEYS, DIM>>,
+        landed: Ring<Tile<KEYS, DIM>>,
+    ) {
+        let (mut landed, mut stages) = (landed.consumer(), ring.consumer());
+        loop {
+            let blocks = warp::uniform(works.take().blocks.len());
+            if blocks == 0 {
+                return;
+            }
+            for _ in 0..blocks {
+                rows::dequantise::<WARPS, _, _>(landed.wait().buffer, self.warp, true);
+                shared::fence_for_async();
+                warp::sync();
+                stages.take_unawaited().full().arrive_if(warp::lane() == 0);
+                warp::sync();
             }
         }
     }

@@ -98,8 +98,8 @@ fn start_passes<const BYTES: u32, const ROWS: u32, const DIM: u32>(
     }
 }
 
-/// Dequantises the e4m3 rows that [`start`] has brought, a pass's columns of 8 rows at a time.
-pub fn dequantise<const WARPS: u32, const ROWS: u32, const DIM: u32>(tile: Tile<ROWS, DIM>, warp: u32) {
+/// Dequantises the e4m3 rows that [`start`] has brought, or else TMA, a pass's columns of 8 rows at a time.
+pub fn dequantise<const WARPS: u32, const ROWS: u32, const DIM: u32>(tile: Tile<ROWS, DIM>, warp: u32, by_tma: bool) {
     let share = Pass::<1, DIM>::share(ROWS, WARPS);
     if share * WARPS > ROWS && warp * share >= ROWS {
         return;
@@ -107,7 +107,8 @@ pub fn dequantise<const WARPS: u32, const ROWS: u32, const DIM: u32>(tile: Tile<
     let (row, chunk) = Pass::<1, DIM>::cell();
     // With the second slab's lanes on the neighbouring row, no two of eight lanes store to the same banks.
     let row = row ^ (chunk / 4);
-    let [from, to] = [Pass::<1, DIM>::landing(row, chunk), 16 * chunk].map(|at| tile.place(warp * share + row, at));
+    let landing = if by_tma { 8 * chunk } else { Pass::<1, DIM>::landing(row, chunk) };
+    let [from, to] = [landing, 16 * chunk].map(|at| tile.place(warp * share + row, at));
     let (passes, steps) = (share.min(8) / Pass::<1, DIM>::ROWS, DIM / Pass::<1, DIM>::COLUMNS);
     let at = |place: Place<ROWS>, turn: u32, pass: u32, right: u32| {
         let offset = layout::offset(ROWS, turn / steps * 8, turn % steps * Pass::<1, DIM>::COLUMNS);

@@ -9,7 +9,7 @@ use fmha_params::math::score_mod::ScoreMod;
 
 use super::coords::Coords;
 use super::fragment::Fragment;
-use super::per_head;
+use super::head_scale;
 
 /// Turns dot products into scores.
 pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: usize>(
@@ -17,7 +17,7 @@ pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: us
     score_mod: &ScoreMod,
     at: impl Fn() -> Coords<F, ROWS>,
 ) {
-    let key_scale = if C::HAS_POSITIONS { per_head::load(score_mod.key_scale, at().work.kv_head, 1.0) } else { 1.0 };
+    let key_scale = if C::HAS_POSITIONS { head_scale::load(score_mod, at().work.kv_head) } else { 1.0 };
     let scale = score_mod.scale * key_scale;
     if score_mod.softcap.is_active() {
         softcap::apply(scores, scale, score_mod.softcap);

@@ -5,6 +5,8 @@
 //! the *rescale threshold*. After a row's first block that is rare, so the usual step needs no shuffle and leaves the
 //! output alone.
 
+#[cfg(fp8_products)]
+pub mod e4m3;
 mod lazy;
 mod online;
 #[cfg(arch = "sm100")]

@@ -10,7 +10,7 @@ use crate::math::fragment::RowFold;
 use crate::ptx::{math, warp};
 
 /// Past this exponent, `max * binary` is rounded too coarsely to be subtracted inside the multiplication.
-const LARGE_EXPONENT: f32 = 1024.0;
+pub(super) const LARGE_EXPONENT: f32 = 1024.0;
 
 /// The running state of a thread's `ROWS` rows.
 pub struct Softmax<F, const ROWS: usize> {

@@ -120,7 +120,7 @@ pub struct TensorPlan {
     pub output: u32,
     /// One block of scores, which the sub-tiles use in turn.
     pub scores: u32,
-    /// One block of P for each sub-tile, two probabilities to a column. A folded kernel has none.
+    /// One block of P for each sub-tile, of [`prob_columns`]. A folded kernel has none.
     pub probs: u32,
     /// The copied channels of Q, two to a column.
     pub queries: u32,
@@ -131,14 +131,24 @@ impl TensorPlan {
     pub const fn new(tiling: Tiling, form: Form) -> Self {
         let scores = tiling.subtiles * form.columns(tiling.v_dim);
         let probs = scores + form.columns(form.partial_sums() * tiling.keys);
-        let queries = probs + if form.folded { 0 } else { tiling.subtiles * tiling.keys / 2 };
+        let queries = probs + if form.folded { 0 } else { tiling.subtiles * prob_columns(tiling) };
         let in_shared = tiling.qk_dim - form.copied_dim(tiling.qk_dim);
         assert!(queries + (form.stage_dim(tiling) - in_shared) / 2 <= COLUMNS);
         Self { output: 0, scores, probs, queries }
     }
 }
 
-/// Offsets into shared memory.
+/// The columns of a block of P: two probabilities to each, or four in e4m3.
+pub const fn prob_columns(tiling: Tiling) -> u32 {
+    tiling.keys / if matches!(tiling.source, Source::Fp8) { 4 } else { 2 }
+}
+
+/// The words that a lane's softmax can hand to the correction at once.
+pub const fn note_words(tiling: Tiling) -> u32 {
+    if matches!(tiling.source, Source::Fp8) { 3 } else { 2 }
+}
+
+/// Offsets into shared memory. A tile's channels count 16 bits, and so in pairs with FP8 products.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedPlan {
     /// One tile of Q for each sub-tile.
@@ -158,7 +168,7 @@ pub struct SharedPlan {
     pub probs: u32,
     /// The partial sums of scores that each lane gives to the other half of its row.
     pub partial_sums: u32,
-    /// Two words for each lane and sub-tile, from the softmax to the correction.
+    /// The [`note_words`] of each lane and sub-tile, from the softmax to the correction.
     pub notes: u32,
     /// A word for each lane, through which the two halves of a folded row meet.
     pub exchange: u32,
@@ -177,9 +187,9 @@ impl SharedPlan {
         // Without a whole tile of Q one CTA has room for three blocks of 512 channels, but not of 576.
         let copied_dim = form.copied_dim(qk_dim);
         let query_stages = if form.halves_rows() || copied_dim != 0 && qk_dim == 512 { form.ctas } else { 0 };
-        let query_dim = if query_stages == 0 { qk_dim } else { qk_dim - copied_dim };
+        let query_dim = if query_stages == 0 { tiling.stored_columns() } else { qk_dim - copied_dim };
         let keys = subtiles * tile_bytes(form.rows(), query_dim);
-        let key_stage = [tiling.keys * form.partial_sums() / form.ctas, form.stage_dim(tiling)];
+        let key_stage = [tiling.keys * form.partial_sums() / form.ctas, tiling.columns_of(form.stage_dim(tiling))];
         let may_hold_keys = form.halves_rows() || form.ctas == 1 && tiling.takes_keys_as_values();
         let value_stage_dim = if may_hold_keys { key_stage[1] } else { v_dim / form.ctas };
         let value_bytes = if query_stages == 0 { tile_bytes(tiling.keys, value_stage_dim) } else { 0 };
@@ -187,7 +197,8 @@ impl SharedPlan {
         let partial_sums = probs + if form.folded { tile_bytes(form.rows(), tiling.keys) } else { 0 };
         let tiles_end = partial_sums + (form.partial_sums() - 1) * 4 * LANES * form.columns(tiling.keys);
 
-        let (note_bytes, exchange_bytes) = (subtiles * 8 * LANES, if form.folded { 4 * LANES } else { 0 });
+        let note_bytes = subtiles * 4 * note_words(tiling) * LANES;
+        let exchange_bytes = if form.folded { 4 * LANES } else { 0 };
         let room = SHARED_LIMIT - tiles_end - note_bytes - exchange_bytes - CONTROL_BYTES;
         let staging_dim = if v_dim < 128 { v_dim } else { 128 };
         let staging_bytes = tile_bytes(form.rows(), staging_dim);

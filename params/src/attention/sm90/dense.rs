@@ -14,6 +14,8 @@ pub struct SharedPlan {
     pub queries: u32,
     /// The stages of K, and then those of V. K takes over the latter when it is V.
     pub keys: u32,
+    /// With FP8 products, the stages in which V arrives. Those above then hold its transpose.
+    pub stored_values: u32,
     /// One tile for each sub-tile, through which TMA stores its output. Without room for it, threads store the rows.
     pub output: Option<u32>,
     /// Barriers and the queue of work.
@@ -24,14 +26,16 @@ impl SharedPlan {
     /// The plan for `tiling`.
     pub const fn new(tiling: Tiling) -> Self {
         let rows = tiling.subtiles * tiling.subtile_rows;
-        let keys = tile_bytes(rows, tiling.qk_dim);
-        let values = keys + tiling.stages * tile_bytes(tiling.keys, tiling.qk_dim);
-        let end = values + tiling.stages * tile_bytes(tiling.keys, tiling.v_dim);
+        let keys = tile_bytes(rows, tiling.stored_columns());
+        let values = keys + tiling.stages * tile_bytes(tiling.keys, tiling.stored_columns());
+        let transposed_bytes = if matches!(tiling.source, Source::Fp8) { tiling.keys * tiling.v_dim } else { 0 };
+        let stored_values = values + tiling.stages * transposed_bytes;
+        let end = stored_values + tiling.stages * tile_bytes(tiling.keys, tiling.columns_of(tiling.v_dim));
         let end_with_output = end + tile_bytes(rows, tiling.v_dim);
         let (output, control) =
             if end_with_output + CONTROL_BYTES <= SHARED_LIMIT { (Some(end), end_with_output) } else { (None, end) };
         assert!(control + CONTROL_BYTES <= SHARED_LIMIT);
-        Self { queries: 0, keys, output, control }
+        Self { queries: 0, keys, stored_values, output, control }
     }
 }
 

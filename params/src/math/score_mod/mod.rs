@@ -17,6 +17,8 @@ pub struct ScoreMod {
     pub scale: f32,
     /// So does this, for FP8 keys: one value for each KV head.
     pub key_scale: PerHead,
+    /// And this, for FP8 queries, which come only with such keys.
+    pub query_scale: PerHead,
     pub softcap: Softcap,
     pub sink_bias: SinkBias,
 }

@@ -2,7 +2,7 @@
 
 use fmha_params::Span;
 use fmha_params::arch::Element;
-use fmha_params::attention::sm100::{COPIERS, Form, Queries, SharedPlan, TensorPlan, WIDEST_PRODUCT};
+use fmha_params::attention::sm100::{self, COPIERS, Form, Queries, SharedPlan, TensorPlan, WIDEST_PRODUCT};
 use fmha_params::attention::{Args, Tiling};
 use fmha_params::pipeline::{Row, Schedule, Work};
 
@@ -17,6 +17,7 @@ pub const SHARED: SharedPlan = SharedPlan::new(TILING, FORM);
 pub const TENSOR: TensorPlan = TensorPlan::new(TILING, FORM);
 
 pub const IS_BF16: bool = matches!(crate::VARIANT.element, Element::Bf16);
+pub const HAS_FP8_PRODUCTS: bool = cfg!(fp8_products);
 pub const CTAS: u32 = FORM.ctas;
 pub const SUBTILES: u32 = TILING.subtiles;
 pub const ROWS: u32 = FORM.rows();
@@ -58,9 +59,11 @@ pub const REGISTERS: [u32; 4] = match (THREADS_COPY, FORM.folded) {
 };
 
 /// The eighths of the exponentials that go by polynomial. At D 64 more would fill the issue slots instead. Wider heads
-/// than 128 leave the special-function unit time to spare.
+/// than 128 leave the special-function unit time to spare. FP8 products take the time of heads half as wide.
 pub const POLYNOMIAL_EIGHTHS: usize = match (TILING.qk_dim, SUBTILES) {
     (64, 2) => 3,
+    (128, 2) if HAS_FP8_PRODUCTS => 3,
+    (256, _) if HAS_FP8_PRODUCTS => 2,
     (128, 2) => 2,
     _ => 0,
 };
@@ -79,6 +82,11 @@ crate::named_barriers! {
 pub const OUTPUT_WIDTH: u32 = if TILING.v_dim < WIDEST_PRODUCT { TILING.v_dim } else { WIDEST_PRODUCT };
 /// How many of a block's keys one lane holds.
 pub const LANE_KEYS: u32 = FORM.columns(KEYS);
+
+/// The columns of one sub-tile's P.
+pub const PROB_COLUMNS: u32 = sm100::prob_columns(TILING);
+/// The words in the note that ends a tile.
+pub const NOTE_WORDS: usize = sm100::note_words(TILING) as usize;
 
 pub type Scores = [f32; LANE_KEYS as usize];
 

@@ -8,7 +8,7 @@ use core::array::from_fn;
 use fmha_params::Span;
 
 use super::config::{
-    EPILOGUE, OUTPUT_COLUMNS, ROWS, SUBTILES, TENSOR, TILING, first_row, lane, scheduled, stepped, visits,
+    EPILOGUE, NOTE_WORDS, OUTPUT_COLUMNS, ROWS, SUBTILES, TENSOR, TILING, first_row, lane, scheduled, stepped, visits,
 };
 use super::epilogue::{Finished, row_lanes};
 use super::pipelines::{Listener, Note, Pipelines};
@@ -85,10 +85,12 @@ impl<S: KvSource> Correction<S> {
     /// Stores the sub-tile, and lets the next tile's first `P V` overwrite it.
     fn conclude(&mut self, work: SharedWork, subtile: u32) {
         self.noted.wait(subtile);
-        let stats = |lane| Note::of(subtile, lane).read();
-        let stats = row_lanes().map(|lanes| lanes.map(stats).map(|[max, sum]| RowStats { max, sum }));
+        let notes = row_lanes().map(|lanes| lanes.map(|lane| Note::of(subtile, lane).read::<NOTE_WORDS>()));
+        let stats = notes.map(|notes| notes.map(|note| RowStats { max: note[0], sum: note[1] }));
         self.pipelines.note_read.send(subtile);
         let finished = Finished::new(self.source, work, subtile, self.output(subtile), stats);
+        #[cfg(fp8_products)]
+        let finished = finished.times(notes.map(|notes| notes.map(|[.., factor]| factor)));
         self.accumulated.wait(subtile);
         finished.store();
         self.pipelines.probs_ready.send_to_issuer(subtile);

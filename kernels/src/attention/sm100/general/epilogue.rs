@@ -44,6 +44,13 @@ impl<S: KvSource> Finished<S> {
         Self { source, work, subtile, output, targets }
     }
 
+    /// The same, for outputs that must also be multiplied by these `factors`.
+    #[cfg(fp8_products)]
+    pub fn times(mut self, factors: ByRow<f32>) -> Self {
+        (0..4).for_each(|i| self.targets[i / 2][i % 2].factor *= factors[i / 2][i % 2]);
+        self
+    }
+
     /// Stores their channels. TMA stores only whole sub-tiles, as the next rows may be another sequence's.
     pub fn store(self) {
         let is_whole =

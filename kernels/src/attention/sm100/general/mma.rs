@@ -8,10 +8,10 @@ use core::ops::Range;
 use fmha_params::Span;
 use fmha_params::attention::sm100::Queries;
 use fmha_params::kv::Format;
-use fmha_params::pipeline::layout::SLAB_COLUMNS;
+use fmha_params::pipeline::layout::{Descriptor, SLAB_COLUMNS};
 
 use super::config::{
-    CTAS, FIRST_COPIED, FORM, HAS_FIFTH_SLAB, IS_BF16, KEYS, KeyTile, OUTPUT_COLUMNS, OUTPUT_WIDTH, ProbTile,
+    CTAS, FIRST_COPIED, FORM, HAS_FIFTH_SLAB, HAS_FP8_PRODUCTS, IS_BF16, PROB_COLUMNS, KEYS, KeyTile, OUTPUT_COLUMNS, OUTPUT_WIDTH, ProbTile,
     QUERIES_PASS, QueryTile, REPEATS_QUERIES, ROWS, SHARED, SUBTILES, TENSOR, TILING, ValueTile, visits,
 };
 use super::half_rows::CHANNELS;
@@ -22,6 +22,9 @@ use crate::pipeline::tile::{Shared, Tile};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::shared;
 use crate::ptx::tcgen05::{self, Cell, Left};
+
+/// The elements in a tile's column of 16 bits.
+const COLUMN_ELEMENTS: u32 = if HAS_FP8_PRODUCTS { 2 } else { 1 };
 
 /// Issues `Q K^T` for every block and sub-tile.
 pub fn scores(source: impl KvSource, pipelines: Pipelines, memory: Cell) {
@@ -171,11 +174,11 @@ fn copy_repeated<const HEIGHT: u32, const DIM: u32>(mut to: Cell, query: Tile<HE
 /// Slabs past the last of the `channels` hold only zeros, and are left out.
 #[allow(clippy::absurd_extreme_comparisons, reason = "at D 64 there is one slab")]
 fn multiply_scores(memory: Cell, query: QueryTile, keys: KeyTile, channels: u32, keep: bool) {
-    let instruction = FORM.instruction(IS_BF16, FORM.partial_sums() * KEYS, false);
+    let instruction = instruction(FORM.partial_sums() * KEYS, false);
     for slab in 0..KeyTile::SLABS {
         let is_needed = match QUERIES_PASS {
             true => !HAS_FIFTH_SLAB || slab < KeyTile::SLABS - 1 || TILING.v_dim < channels,
-            false => slab == 0 || slab * SLAB_COLUMNS < channels,
+            false => slab == 0 || slab * SLAB_COLUMNS * COLUMN_ELEMENTS < channels,
         };
         if is_needed {
             for step in 4 * slab..4 * slab + 4 {
@@ -184,24 +187,37 @@ fn multiply_scores(memory: Cell, query: QueryTile, keys: KeyTile, channels: u32,
                     None => Left::Shared(query.column_step(step)),
                 };
                 let (result, b) = (memory.right(TENSOR.scores), keys.column_step(step));
-                tcgen05::multiply::<CTAS>(FORM, result, a, b, instruction, keep || step != 0);
+                multiply(result, a, b, instruction, keep || step != 0);
             }
         }
     }
 }
 
 fn multiply_output(memory: Cell, subtile: u32, values: ValueTile, keep: bool) {
-    let instruction = FORM.instruction(IS_BF16, OUTPUT_WIDTH, true);
+    let instruction = instruction(OUTPUT_WIDTH, true);
     for part in 0..TILING.v_dim / OUTPUT_WIDTH {
         let result = memory.right(TENSOR.output + subtile * OUTPUT_COLUMNS + part * FORM.columns(OUTPUT_WIDTH));
         let values = values.slabs::<{ OUTPUT_WIDTH / CTAS }>(part * OUTPUT_WIDTH / CTAS / SLAB_COLUMNS);
-        for step in 0..KEYS / 16 {
+        for step in 0..KEYS / 16 / COLUMN_ELEMENTS {
             let probs = if FORM.folded {
                 Left::Shared(ProbTile::at(shared::base() + SHARED.probs).column_step(step))
             } else {
-                Left::Tensor(memory.right(TENSOR.probs + subtile * KEYS / 2 + 8 * step))
+                Left::Tensor(memory.right(TENSOR.probs + subtile * PROB_COLUMNS + 8 * step))
             };
-            tcgen05::multiply::<CTAS>(FORM, result, probs, values.row_step(step), instruction, keep || step != 0);
+            multiply(result, probs, values.row_step(COLUMN_ELEMENTS * step), instruction, keep || step != 0);
         }
+    }
+}
+
+/// In an instruction descriptor, e4m3 has the number of f16.
+fn instruction(width: u32, contracts_rows: bool) -> u32 {
+    FORM.instruction(IS_BF16 && !HAS_FP8_PRODUCTS, width, contracts_rows)
+}
+
+fn multiply(result: Cell, a: Left, b: Descriptor, instruction: u32, keep: bool) {
+    if HAS_FP8_PRODUCTS {
+        tcgen05::multiply_e4m3(result, a, b, instruction, keep);
+    } else {
+        tcgen05::multiply::<CTAS>(FORM, result, a, b, instruction, keep);
     }
 }

@@ -35,6 +35,7 @@ mod fragment;
 mod half_rows;
 mod mma;
 mod pipelines;
+mod row_softmax;
 mod scheduler;
 mod softmax;
 mod source;

@@ -4,7 +4,7 @@ use fmha_params::attention::Args;
 use fmha_params::attention::sm100::{CONTROL_BYTES, LANES};
 
 use super::config::{
-    CTAS, KeyTile, QUERIES_PASS, QueryTile, REPEATS_QUERIES, SHARED, SUBTILES, TILING, ValueTile, rank,
+    CTAS, KeyTile, NOTE_WORDS, QUERIES_PASS, QueryTile, REPEATS_QUERIES, SHARED, SUBTILES, TILING, ValueTile, rank,
 };
 use crate::kv::rings::{self, Arrivals, Rings};
 use crate::pipeline::ring::{Consumer, Held};
@@ -197,12 +197,13 @@ impl Listener {
 }
 
 /// What the softmax tells the correction about one lane: the factor after a block, the statistics after a tile.
+/// With FP8 products a last factor follows those.
 #[derive(Clone, Copy)]
 pub struct Note(u32);
 
 impl Note {
     pub fn of(subtile: u32, lane: u32) -> Self {
-        Self(shared::base() + SHARED.notes + 4 * (2 * LANES * subtile + lane))
+        Self(shared::base() + SHARED.notes + 4 * (NOTE_WORDS as u32 * LANES * subtile + lane))
     }
 
     pub fn write<const N: usize>(self, values: [f32; N]) {

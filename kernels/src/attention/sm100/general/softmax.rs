@@ -4,25 +4,23 @@
 use fmha_params::attention::sm100::LANES;
 
 use super::config::{
-    FORM, KEYS, LANE_KEYS, POLYNOMIAL_EIGHTHS, ProbTile, SHARED, Scores, TENSOR, TILING, lane, own_row, visits,
+    FORM, KEYS, LANE_KEYS, PROB_COLUMNS, ProbTile, SHARED, Scores, TENSOR, TILING, lane, own_row, visits,
 };
 use super::fragment::Lane;
 use super::pipelines::{Listener, Note, Pipelines};
+use super::row_softmax::{Probs, RowSoftmax};
 use super::source::{KvSource, Masks};
 use crate::math::coords::Coords;
 use crate::math::scores;
-use crate::math::softmax::{RowStats, Softmax};
 use crate::pipeline::tile::Shared;
 use crate::ptx::tcgen05::{self, Cell};
 use crate::ptx::{math, pin, shared, warp};
-
-type Probs = [u32; LANE_KEYS as usize / 2];
 
 /// The whole role. `memory` is the first of this warp's lanes.
 pub fn run(source: impl KvSource, pipelines: Pipelines, memory: Cell, subtile: u32) {
     let (mut works, mut scored) = (pipelines.rings.works.consumer(), pipelines.scored.listener());
     let (mut note_read, mut accumulated) = (pipelines.note_read.follower(), pipelines.accumulated.follower());
-    let (args, mut softmax) = (source.args(), Softmax::<Lane, 1>::default());
+    let args = source.args();
     let row = || own_row(&args.schedule, subtile, Lane::row_in_subtile());
     loop {
         let held = works.wait();
@@ -32,6 +30,7 @@ pub fn run(source: impl KvSource, pipelines: Pipelines, memory: Cell, subtile: u
         }
         let visits = warp::uniform_span(visits(args, &work, subtile));
         let mut masks = source.masks(held.buffer, subtile);
+        let mut softmax = RowSoftmax::new(args, work.kv_head);
         for block in visits.start..visits.end {
             scored.wait(subtile);
             let mut scores = take_scores(pipelines, memory.right(TENSOR.scores));
@@ -39,17 +38,16 @@ pub fn run(source: impl KvSource, pipelines: Pipelines, memory: Cell, subtile: u
             let mut factor = [1.0];
             if TILING.softmax {
                 let at = || Coords::new(Lane, held.buffer.read(), block, KEYS, [row()]);
+                #[cfg(fp8_products)]
+                softmax.scale.apply(&mut scores, args, || held.buffer.read().kv_head);
                 scores::prepare(&mut scores, source.call(), masks.are_needed(block), at);
                 masks.hide_missing(&mut scores, block);
-                factor = softmax.observe(&mut scores, &args.units).factors;
+                factor = [softmax.observe(&mut scores, &args.units)];
             }
             if block != visits.start {
                 send_note(pipelines, &mut note_read, subtile, factor);
             }
-            let mut probs: Probs = match TILING.softmax {
-                true => softmax.packed_probs::<POLYNOMIAL_EIGHTHS, _, _>(&scores, &args.units),
-                false => math::pack_all(&scores),
-            };
+            let mut probs = softmax.packed_probs(&scores, &args.units);
             pin(&mut probs);
 
             accumulated.wait(subtile);
@@ -59,8 +57,7 @@ pub fn run(source: impl KvSource, pipelines: Pipelines, memory: Cell, subtile: u
         warp::sync();
         held.release();
         if !visits.is_empty() {
-            let [RowStats { max, sum }] = softmax.finish(&args.units);
-            send_note(pipelines, &mut note_read, subtile, [max, sum]);
+            send_note(pipelines, &mut note_read, subtile, softmax.finish(&args.units));
         }
     }
 }
@@ -108,7 +105,7 @@ fn store_probs(memory: Cell, subtile: u32, probs: Probs) {
         }
         shared::fence_for_async();
     } else {
-        tcgen05::store_lanes(memory.right(TENSOR.probs + subtile * KEYS / 2), probs);
+        tcgen05::store_lanes(memory.right(TENSOR.probs + subtile * PROB_COLUMNS), probs);
         tcgen05::finish_stores();
     }
 }

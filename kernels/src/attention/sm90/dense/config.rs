@@ -1,7 +1,10 @@
 //! This compilation's tile sizes and barriers, and what passes between the warps.
 
+#![cfg_attr(fp8_products, expect(dead_code, reason = "those kernels have roles of their own"))]
+
 use fmha_params::attention::sm90::dense::{CONTROL_BYTES, SharedPlan, copier_warps};
 use fmha_params::attention::{Source, Tiling};
+use fmha_params::pipeline::Work;
 
 use crate::kv::rings;
 use crate::pipeline::tile::Tile;
@@ -28,13 +31,19 @@ pub const KEPT: u32 = 0;
 /// Two warpgroups can each have all the registers that a thread can.
 pub const TRADES_REGISTERS: bool = SUBTILES > 1 || IS_CONVERTED;
 
-pub type QueryTile = Tile<64, { TILING.qk_dim }>;
-pub type KeyTile = Tile<KEYS, { TILING.qk_dim }>;
+pub type QueryTile = Tile<64, { TILING.stored_columns() }>;
+pub type KeyTile = Tile<KEYS, { TILING.stored_columns() }>;
+#[cfg(not(fp8_products))]
 pub type ValueTile = Tile<KEYS, { TILING.v_dim }>;
+/// V's transpose: a row of e4m3 keys for each channel.
+#[cfg(fp8_products)]
+pub type ValueTile = Tile<{ TILING.v_dim }, { KEYS / 2 }>;
 
 /// When K is V, only the `values` end gives a stage back.
 pub type Rings = rings::Rings<QueryTile, KeyTile, ValueTile>;
-const _: () = assert!(rings::control_bytes(TILING) <= CONTROL_BYTES);
+/// How far behind a stage's barriers lies the one on which TMA's e4m3 rows land, in a converted kernel.
+pub const LANDED: u32 = rings::control_bytes(TILING);
+const _: () = assert!(if IS_CONVERTED { 2 * LANDED - size_of::<[Work; 4]>() as u32 } else { LANDED } <= CONTROL_BYTES);
 
 crate::named_barriers! {
     /// Ping-pong: a warpgroup waits here for its turn to issue MMAs, which the one before it passes on.

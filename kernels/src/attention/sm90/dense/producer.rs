@@ -4,13 +4,21 @@
 use crate::kv::cp_async::BlockCopier;
 
 use fmha_params::attention::Args;
+use fmha_params::kv::Operand;
 use fmha_params::kv::tma::Maps;
+use fmha_params::pipeline::layout::SLAB_COLUMNS;
 
-use super::config::{HAS_SCHEDULER_WARP, IS_CONVERTED, KEYS, Rings, SUBTILES, TILING};
+use super::config::{HAS_SCHEDULER_WARP, IS_CONVERTED, KEYS, LANDED, Rings, SUBTILES, TILING};
+use super::queries::{clear_padding, schedule};
 use crate::kv::tma::{BlockLoader, load_queries, schedule_and_load_queries};
+use crate::pipeline::ring::Ring;
 use crate::pipeline::scheduler::ThisWarp;
+use crate::pipeline::tile::Shared;
 use crate::ptx::tma::Map;
-use crate::ptx::{pdl, shared, warp};
+use crate::ptx::warp;
+
+/// The columns of the slabs that a row of e4m3 takes.
+const E4M3_COLUMNS: u32 = (TILING.qk_dim / 2).next_multiple_of(SLAB_COLUMNS);
 
 /// The role of one of the first four warps.
 pub fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
@@ -25,6 +33,11 @@ pub fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
             let ends = (rings.works.producer(), rings.queries.producer());
             schedule_and_load_queries(maps, args, KEYS, SUBTILES, ends, rings.throttle, ThisWarp { is_early })
         }
+        1 if IS_CONVERTED && lands(args, &args.k) => BlockLoader::keys(maps, args, rings.keys_are_values)
+            .throttling(rings.throttle)
+            .run_for_copiers::<E4M3_COLUMNS, _, _>(rings.works.consumer(), rings.keys.producer(), landed(rings.keys).consumer()),
+        2 if IS_CONVERTED && lands(args, &args.v) => BlockLoader::values(maps, args)
+            .run_for_copiers::<E4M3_COLUMNS, _, _>(rings.works.consumer(), rings.values.producer(), landed(rings.values).consumer()),
         1 | 2 if IS_CONVERTED => {}
         1 => BlockLoader::keys(maps, args, rings.keys_are_values)
             .throttling(rings.throttle)
@@ -33,23 +46,6 @@ pub fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
             BlockLoader::values(maps, args).run(rings.works.consumer(), rings.values.producer())
         }
         _ => {}
-    }
-}
-
-fn schedule(args: &Args, rings: Rings) {
-    let (mut scheduler, mut works, mut throttle) =
-        (ThisWarp::ON_TIME.start(args, KEYS), rings.works.producer(), rings.throttle);
-    loop {
-        let work = scheduler.next(args, ThisWarp::ON_TIME);
-        pdl::wait();
-        let slot = works.publish(work);
-        warp::sync();
-        if warp::any(slot.read().is_end()) {
-            return;
-        }
-        if let Some(throttle) = &mut throttle {
-            throttle.wait();
-        }
     }
 }
 
@@ -66,18 +62,27 @@ fn load_all_queries(maps: &Maps, args: &Args, rings: Rings) {
     }
 }
 
-/// Zeroes the rows of Q that no token fills. A NaN or a huge value there would keep the softmax from settling.
-fn clear_padding(args: &Args, rings: Rings) {
-    let (mut row, column) = (args.schedule.subtile_tokens * args.schedule.tile_heads, 8 * warp::lane());
-    while row < 64 {
-        for subtile in 0..SUBTILES {
-            let tile = rings.queries.held_at(subtile).buffer;
-            shared::store_words_if(column < TILING.qk_dim, tile.element(row, column), [0; 4]);
-        }
-        shared::fence_for_async();
-        warp::sync();
-        row = warp::uniform(row + 1);
+/// Whether TMA brings the e4m3 rows of `operand`, so that the warps which copy only dequantise them. Finding and starting
+/// the copies would take those as long again.
+fn lands(args: &Args, operand: &Operand) -> bool {
+    IS_CONVERTED && operand.is_fp8_in_boxes(args.schedule.run_rows)
+}
+
+/// The barriers on which such rows land in the stages of `ring`.
+fn landed<T: Shared>(ring: Ring<T>) -> Ring<T> {
+    ring.with_barriers_after(LANDED)
+}
+
+/// Sets those up, and counts the warps that load such rows.
+pub fn init_landings(args: &Args, rings: Rings) -> u32 {
+    let [keys, values] = [&args.k, &args.v].map(|operand| lands(args, operand));
+    if keys {
+        landed(rings.keys).init(1, 1);
     }
+    if values {
+        landed(rings.values).init(1, 1);
+    }
+    u32::from(keys) + u32::from(values)
 }
 
 /// The role of one of the warps that copy K or V.
@@ -87,13 +92,13 @@ pub fn copy(args: &Args, rings: Rings, warp: u32) {
 
     /// One stage is being read and one finished; the others are on their way.
     const AHEAD: u32 = TILING.stages - 2;
-    if warp < LOADERS {
-        BlockCopier::<LOADERS>::keys(args, warp).run::<AHEAD, _, _>(rings.works.consumer(), rings.keys, rings.throttle);
+    let (works, is_for_keys) = (rings.works.consumer(), warp < LOADERS);
+    if if is_for_keys { lands(args, &args.k) } else { lands(args, &args.v) } {
+        let ring = if is_for_keys { rings.keys } else { rings.values };
+        BlockCopier::<LOADERS>::keys(args, warp % LOADERS).dequantise_all(works, ring, landed(ring));
+    } else if is_for_keys {
+        BlockCopier::<LOADERS>::keys(args, warp).run::<AHEAD, _, _>(works, rings.keys, rings.throttle);
     } else if !rings.keys_are_values {
-        BlockCopier::<LOADERS>::values(args, warp - LOADERS).run::<AHEAD, _, _>(
-            rings.works.consumer(),
-            rings.values,
-            None,
-        );
+        BlockCopier::<LOADERS>::values(args, warp - LOADERS).run::<AHEAD, _, _>(works, rings.values, None);
     }
 }

@@ -7,24 +7,21 @@
 
 use fmha_params::attention::Args;
 use fmha_params::kv::tma::Maps;
-use fmha_params::pipeline::Row;
 
 use super::block_range::BlockRange;
-use super::config::{EPILOGUE, KEYS, KeyTile, PING_PONG, PLAN, QueryTile, Rings, SUBTILES, TILING, ValueTile};
+use super::config::{KEYS, KeyTile, PING_PONG, QueryTile, Rings, SUBTILES, TILING, ValueTile};
+use super::output::{self, CHANNELS, Rows};
 use crate::attention::sm90::mma::{self, InFlight};
-use crate::epilogue::{OutputRow, partial, staged, store_quad};
-use crate::kv::tma::{sharing_ctas, subtile_box};
+use crate::kv::tma::sharing_ctas;
 use crate::math::coords::Coords;
 use crate::math::fragment::{Fragment, Quad, Quads};
 use crate::math::scores;
 use crate::math::softmax::{Rescale, RowStats, Softmax};
 use crate::pipeline::ring::{Consumer, Held};
-use crate::pipeline::tile::{Shared, Tile};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::{self, Map};
-use crate::ptx::{cta, math, shared, warp};
+use crate::ptx::{math, warp};
 
-const CHANNELS: usize = TILING.v_dim as usize / 2;
 type Scores = [f32; KEYS as usize / 2];
 type Probs = [u32; KEYS as usize / 4];
 
@@ -164,38 +161,14 @@ impl<'a> SubTile<'a> {
         }
     }
 
-    /// Ends the softmax of a tile. Of the two rows that neighbouring lanes share, each gets the statistics of one.
+    /// Ends the softmax of a tile.
     pub fn finish_rows(&mut self) -> RowStats {
-        let [upper, lower] = self.softmax.finish(&self.args.units);
-        if warp::lane().is_multiple_of(2) { upper } else { lower }
+        output::own_row(self.softmax.finish(&self.args.units))
     }
 
-    /// Normalises and stores the output. TMA stores only whole sub-tiles, as the next rows may be another sequence's.
+    /// Normalises and stores the output.
     pub fn store(&mut self, ending: Held<SharedWork>, stats: RowStats) {
-        let (args, work) = (self.args, ending.buffer.read());
-        let own = OutputRow::of_work(args, &work, self.rows.get(warp::lane() % 2), stats, warp::lane() % 4 < 2);
-        let targets = own.of_neighbours();
-        Quad::scale(&mut self.output, targets.map(|target| target.factor));
-        let is_whole = !own.is_f32 && (self.index + 1) * args.schedule.subtile_tokens <= work.tokens;
-        match PLAN.output {
-            Some(offset) if is_whole => {
-                let tile = Tile::<64, { TILING.v_dim }>::nth(shared::base() + offset, self.index);
-                let warpgroup = EPILOGUE.nth(self.index);
-                tma::wait_for_stores();
-                warpgroup.sync();
-                staged::write(staged::matrix_row(tile, cta::thread() / 32 % 4 * 16, warp::lane()), 0, &self.output);
-                let to = |slab| subtile_box(args, &work, self.index, slab);
-                staged::store(tile, (warpgroup, cta::thread().is_multiple_of(128)), self.out, to);
-                tma::commit_stores();
-            }
-            _ => store_quad(&self.output, &targets, 0),
-        }
-        warp::sync();
-        if partial::is_later_segment(args, &ending.buffer.read()) {
-            core::hint::cold_path();
-            let first = warp::uniform(cta::thread() / 32 % 4 * 16);
-            partial::add_segment::<{ TILING.v_dim }>(args, &ending.buffer.read(), self.index, [first, 16]);
-        }
+        output::store(self.args, self.out, (self.index, self.rows), ending.buffer, stats, &mut self.output);
         ending.release();
         self.has_output = false;
     }
@@ -215,24 +188,5 @@ impl<'a> SubTile<'a> {
         if SUBTILES > 1 && condition {
             (if self.index + 1 == SUBTILES { PING_PONG } else { PING_PONG.nth(self.index + 1) }).arrive();
         }
-    }
-}
-
-/// A thread's two rows, in one register: a byte for the token and one for the head of each.
-#[derive(Clone, Copy)]
-struct Rows(u32);
-
-impl Rows {
-    fn new(args: &Args, subtile: u32) -> Self {
-        const { assert!(SUBTILES * 64 < 256) };
-        let rows = Quad::rows().map(|row| Row::new(&args.schedule, subtile, cta::thread() / 32 % 4 * 16 + row));
-        let [upper, lower] = rows.map(|row| row.head << 8 | row.token);
-        // The shuffle hides that they were ever apart.
-        Self(warp::from_lane(lower << 16 | upper, warp::lane()))
-    }
-
-    fn get(self, row: u32) -> Row {
-        let bytes = self.0 >> (16 * row);
-        Row { token: bytes & 0xFF, head: bytes >> 8 & 0xFF }
     }
 }

@@ -1,0 +1,90 @@
+//! Which inputs the repack kernel copies into the workspace, so that a kernel which cannot read them as they are, or only
+//! slowly, can run the call.
+
+use fmha_params::table;
+
+use super::cost;
+use super::kernel::{Kernel, has_small_runs};
+use crate::lowering::Target;
+use crate::problem::{Format, Keys, Problem};
+
+/// The most that the copies of K and V may take together.
+pub(super) const MOST_KEY_BYTES: u64 = 256 << 20;
+
+/// The copies of one call. Each is packed, and holds the same values as its source.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Repacking {
+    /// An FP8 Q is widened.
+    pub queries: bool,
+    /// K and V are taken out of their pages, and widened unless the products are FP8.
+    pub keys: bool,
+}
+
+impl Repacking {
+    /// Q is widened wherever no kernel has FP8 products for the call.
+    pub(super) fn of_queries(problem: &Problem, target: Target) -> Self {
+        let mut kernels = table::families(target.arch.into()).iter().filter_map(|&family| Kernel::of(family, problem));
+        Self { queries: problem.fp8_queries && !kernels.any(|it| it.can_run(problem, target.arch, 1)), keys: false }
+    }
+
+    /// The copies that include one of K and V, if that spares the attention kernel some work and has room.
+    ///
+    /// The room depends on the batch, so a batch-invariant call makes none.
+    pub(super) fn with_keys(problem: &Problem, target: Target) -> Option<Self> {
+        let unpaged = Self { queries: false, keys: true }.applied_to(problem);
+        let repacking = Self { keys: true, ..Self::of_queries(&unpaged, target) };
+        let helps = repacking.widens_keys(problem) || has_small_runs(problem);
+        let fits = (1..=MOST_KEY_BYTES).contains(&repacking.key_bytes(problem).iter().sum());
+        (helps && fits && !problem.transposed_v && !problem.batch_invariant).then_some(repacking)
+    }
+
+    /// The problem that the attention kernel then has.
+    pub fn applied_to(self, problem: &Problem) -> Problem {
+        let mut rest = Problem { fp8_queries: problem.fp8_queries && !self.queries, ..*problem };
+        if self.widens_keys(problem) {
+            rest.format = Format::Plain;
+        }
+        if self.keys && matches!(problem.keys, Keys::Paged { .. }) {
+            (rest.keys, rest.kv_lens) = (Keys::Dense { len: problem.keys.capacity() as usize }, true);
+        }
+        rest
+    }
+
+    pub fn widens_keys(self, problem: &Problem) -> bool {
+        self.keys && problem.format == Format::Fp8 && (self.queries || !problem.fp8_queries)
+    }
+
+    /// The bytes of Q's copy.
+    pub fn query_bytes(self, problem: &Problem) -> u64 {
+        let rows = problem.queries.tokens() as u64 * problem.heads as u64;
+        if self.queries { rows * 2 * problem.head_dim as u64 } else { 0 }
+    }
+
+    /// The sequences in the copy of K, and the tokens of each. Ragged keys are copied as one sequence.
+    pub fn key_extents(problem: &Problem) -> [u64; 2] {
+        match problem.keys {
+            Keys::Ragged { total, .. } => [1, total as u64],
+            keys => [problem.queries.batch() as u64, keys.capacity().into()],
+        }
+    }
+
+    /// The bytes of a row in the copy of K, and in that of V.
+    pub fn row_bytes(self, problem: &Problem) -> [u64; 2] {
+        let size = if problem.format == Format::Fp8 && !self.widens_keys(problem) { 1 } else { 2 };
+        [problem.head_dim, if problem.k_as_v { 0 } else { problem.v_dim }].map(|dim| size * dim as u64)
+    }
+
+    /// The bytes of K's copy, and of V's. They saturate far above any that is made.
+    pub fn key_bytes(self, problem: &Problem) -> [u64; 2] {
+        let [sequences, tokens] = Self::key_extents(problem);
+        let rows = (sequences * tokens).min(MOST_KEY_BYTES) * problem.kv_heads as u64;
+        self.row_bytes(problem).map(|bytes| if self.keys { rows * bytes } else { 0 })
+    }
+
+    /// What the copy of K and V takes, by the cost model.
+    pub(super) fn clocks(self, problem: &Problem, target: Target) -> f64 {
+        let written: u64 = self.key_bytes(problem).iter().sum();
+        let read = if self.widens_keys(problem) { written / 2 } else { written };
+        if self.keys { cost::of_copy(read + written, target.sm_count) } else { 0.0 }
+    }
+}

@@ -1,0 +1,59 @@
+//! The scales of an FP8 Q and K, of which each KV head has its own.
+
+use core::f32::consts::LOG2_E;
+
+use fmha_params::attention::Args;
+use fmha_params::math::score_mod::ScoreMod;
+use fmha_params::math::softmax::Units;
+
+use super::per_head;
+use crate::ptx::{math, warp};
+
+/// The product of those that the call has.
+pub fn load(score_mod: &ScoreMod, kv_head: u32) -> f32 {
+    per_head::load(score_mod.key_scale, kv_head, 1.0) * per_head::load(score_mod.query_scale, kv_head, 1.0)
+}
+
+/// The whole scale of one tile, in a kernel that [folds](fmha_params::table::Family::folds_scales) it into the softmax's
+/// own multiplication.
+#[derive(Clone, Copy)]
+pub struct TileScale {
+    /// As in [`Units`].
+    binary: f32,
+    /// Whether it is not positive, or is so far from 1 that it takes a pass over the scores after all.
+    pub is_odd: bool,
+}
+
+impl TileScale {
+    /// That of a tile of `kv_head`. A call with a score modifier has its scales applied there.
+    pub fn new(args: &Args, kv_head: u32) -> Self {
+        let scale = if args.units.has_score_mod { 1.0 } else { whole(args, kv_head) };
+        let is_odd = warp::any(!(1e-12..1e12).contains(&scale));
+        let binary = if is_odd { LOG2_E } else { scale * LOG2_E };
+        Self { binary: f32::from_bits(warp::uniform(binary.to_bits())), is_odd }
+    }
+
+    /// Takes that pass if it is needed, before any other.
+    pub fn apply<const N: usize>(self, scores: &mut [f32; N], args: &Args, kv_head: impl FnOnce() -> u32) {
+        if self.is_odd {
+            core::hint::cold_path();
+            let scale = whole(args, kv_head());
+            *scores = scores.map(|product| product * scale);
+        }
+    }
+
+    /// The `units` of the call, for this tile.
+    pub fn units(self, units: &Units) -> Units {
+        let headroom = if units.rescale_threshold == 0.0 { 0.0 } else { Units::HEADROOM as f32 };
+        Units {
+            natural: if self.binary == LOG2_E { 1.0 } else { self.binary * core::f32::consts::LN_2 },
+            binary: self.binary,
+            rescale_threshold: headroom * math::reciprocal(self.binary),
+            ..*units
+        }
+    }
+}
+
+fn whole(args: &Args, kv_head: u32) -> f32 {
+    args.score_mod.scale * load(&args.score_mod, kv_head)
+}

@@ -1,0 +1,56 @@
+//! Copies queries, or keys and values, into the workspace: out of their pages, and perhaps from e4m3 to 16 bits.
+//!
+//! The values do not change, as their scales are left to the attention kernel. A page that does not exist gives zeros.
+
+use fmha_params::kv::Storage;
+use fmha_params::ops::repack::RepackArgs;
+use fmha_params::tensor::Memory;
+
+use crate::math::fp8;
+use crate::pipeline::scheduler::ThisWarp;
+use crate::ptx::{cta, global, grid, pdl};
+
+crate::entry!(|args: RepackArgs| {
+    pdl::launch_dependents();
+    pdl::wait();
+    let mut row = grid::cta() * args.cta_rows() + (cta::thread() >> args.width);
+    while row < args.rows {
+        copy(&args, row, 16 * (cta::thread() & ((1 << args.width) - 1)));
+        row += grid::ctas() * args.cta_rows();
+    }
+});
+
+/// Copies the 16 bytes from `byte` on, of one `row` of each source.
+fn copy(args: &RepackArgs, row: u32, byte: u32) {
+    let [of_all, head] = args.heads.divide(row);
+    let [sequence, token] = args.tokens.divide(of_all);
+    if args.batch.kv_lens != 0 && token >= args.batch.keys(sequence, ThisWarp::ON_TIME).len() {
+        return;
+    }
+    let (mut outer, mut stored_token, pages) = (sequence, token, &args.pages);
+    if pages.table != 0 {
+        let [page, within] = args.page_size.divide(token);
+        let entry = pages.table + u64::from(sequence) * pages.table_stride + 4 * u64::from(page);
+        // SAFETY: the table has room for all the keys that a sequence can have.
+        (outer, stored_token) = (unsafe { ThisWarp::ON_TIME.read_as(entry) }, within);
+    }
+    let exists = (pages.table == 0) | (outer < pages.count);
+    let is_in_row = args.sources.map(|source| byte < source.dim * if source.storage == Storage::Fp8 { 1 } else { 2 });
+    let words = [0, 1].map(|i| {
+        let from = args.sources[i].rows.at(outer, stored_token, head) + u64::from(byte);
+        // SAFETY: the row is one of the source's, and its length is a multiple of 16 bytes.
+        unsafe { global::load_or_zeros::<4>(exists & is_in_row[i], from) }
+    });
+    for i in 0..2 {
+        let to = args.targets[i].at(sequence, token, head);
+        // SAFETY: the workspace has room for every row of each source.
+        let store = |byte: u32, words: [u32; 4]| unsafe { global::store_if(is_in_row[i], to + u64::from(byte), words) };
+        if args.widens {
+            let [[a, b], [c, d], [e, f], [g, h]] = words[i].map(fp8::dequantise);
+            store(2 * byte, [a, b, c, d]);
+            store(2 * byte + 16, [e, f, g, h]);
+        } else {
+            store(byte, words[i]);
+        }
+    }
+}

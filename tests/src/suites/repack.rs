@@ -1,0 +1,43 @@
+//! Prefill that first copies K and V into the workspace.
+
+use fmha::{Arch, DType, Format, Keys, Mask, Problem};
+
+use crate::harness::{Case, Outcome, Suite, Target, ensure};
+
+pub fn register(suite: &mut Suite) {
+    let fp8 = |problem: Problem| problem.format(Format::Fp8);
+    let lengths = [(260, 300), (200, 200)];
+    let small_pages = Case::paged(&lengths, 6, 64, 1);
+    let cases = [
+        ("fp8_dense", Case::dense(&lengths, 6, 128).with(fp8)),
+        ("fp8_ragged", Case::ragged(&lengths, 6, 48).with(fp8).dtype(DType::F16)),
+        ("fp8_paged_k_as_v", Case::paged(&lengths, 6, 64, 16).with(fp8).with(|problem| problem.k_as_v(true))),
+        ("small_pages", small_pages.clone()),
+        ("small_pages_with_fp8_products", small_pages.fp8_products()),
+    ];
+    for (name, case) in cases {
+        // On one SM so few rows repay the copy. The window leaves pages that do not exist.
+        let case = case.kv_heads(2).mask(Mask::Band { left: 20, right: 300 }).with(|problem| problem.max_sms(1));
+        let test = move |target: &Target| {
+            ensure!(copies(target, &case)?, "there is no copy\n{case:?}");
+            target.check(&case).map(drop)
+        };
+        suite.test(name, test).needs(&[Arch::Sm90, Arch::Sm100]);
+    }
+    suite.test("only_where_it_pays_and_fits", |target| {
+        let prefill = Case::paged(&[(4096, 4096)], 32, 128, 16).kv_heads(8).with(|problem| problem.format(Format::Fp8));
+        ensure!(copies(target, &prefill)?, "a long prefill makes no copy");
+        let mut wide = prefill.clone();
+        wide.problem.keys = Keys::Paged { pages: 300, page_size: 16, max_pages: 1 << 16 };
+        let decode = Case::paged(&[(1, 4096)], 32, 128, 1).kv_heads(8);
+        for case in [wide, decode, prefill.with(|problem| problem.batch_invariant(true))] {
+            ensure!(!copies(target, &case)?, "there is a copy\n{case:?}");
+        }
+        Ok(())
+    })
+    .needs(&[Arch::Sm90, Arch::Sm100]);
+}
+
+fn copies(target: &Target, case: &Case) -> Outcome<bool> {
+    Ok(target.plan(case)?.kernel_names().any(|name| name.contains("_repack_")))
+}
