@@ -193,6 +193,7 @@ cases! {
     sm100_e4m3_n256: "arch=100 m=128 n=256 k=128 tb=1 f8=1" => ["kind::f8f6f4"];
     sm100_e4m3_mn_major: "arch=100 m=128 n=128 k=128 ta=1 f8=1" => ["kind::f8f6f4"];
     sm100_e4m3_a_in_tensor_memory: "arch=100 m=128 n=128 k=128 near=1 f8=1" => ["kind::f8f6f4", "tcgen05.st"];
+    sm100_e4m3_a_in_tensor_memory_n256: "arch=100 m=128 n=256 k=128 near=1 f8=1" => ["kind::f8f6f4", "tcgen05.st"];
     sm100_pair_m128_k_major: "arch=100 m=128 n=128 k=64 ctas=2 tb=1" => [PAIR];
     sm100_k_major_n64: "arch=100 m=128 n=64 k=64 tb=1" => [ONE_CTA];
     sm100_a_in_tensor_memory_n256: "arch=100 m=128 n=256 k=64 near=1" => [ONE_CTA, "tcgen05.st"];

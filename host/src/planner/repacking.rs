@@ -1,12 +1,12 @@
 //! Which inputs the repack kernel copies into the workspace, so that a kernel which cannot read them as they are, or only
 //! slowly, can run the call.
 
-use fmha_params::table;
+use fmha_params::table::{self, Family};
 
 use super::cost;
 use super::kernel::{Kernel, has_small_runs};
 use crate::lowering::Target;
-use crate::problem::{Format, Keys, Problem};
+use crate::problem::{Format, Keys, Problem, saturate};
 
 /// The most that the copies of K and V may take together.
 pub(super) const MOST_KEY_BYTES: u64 = 256 << 20;
@@ -21,10 +21,20 @@ pub(crate) struct Repacking {
 }
 
 impl Repacking {
-    /// Q is widened wherever no kernel has FP8 products for the call.
+    /// Q is widened wherever no kernel has FP8 products for the call, and where the decode kernel is faster without them.
     pub(super) fn of_queries(problem: &Problem, target: Target) -> Self {
-        let mut kernels = table::families(target.arch.into()).iter().filter_map(|&family| Kernel::of(family, problem));
-        Self { queries: problem.fp8_queries && !kernels.any(|it| it.can_run(problem, target.arch, 1)), keys: false }
+        let families_for = |problem: Problem| {
+            let longest = saturate(problem.queries.max_len());
+            let runs = move |kernel: Kernel| kernel.can_run(&problem, target.arch, longest);
+            table::families(target.arch.into()).iter().filter(move |&&it| Kernel::of(it, &problem).is_some_and(runs))
+        };
+        let is_faster = |family: &Family| {
+            matches!(family, Family::Sm90Decode(tiling) if tiling.subtile_rows <= 16 && 2 * problem.head_dim > tiling.qk_dim as usize)
+        };
+        let widens = || {
+            families_for(*problem).next().is_none() || families_for(Problem { fp8_queries: false, ..*problem }).any(is_faster)
+        };
+        Self { queries: problem.fp8_queries && widens(), keys: false }
     }
 
     /// The copies that include one of K and V, if that spares the attention kernel some work and has room.

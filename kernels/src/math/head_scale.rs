@@ -1,6 +1,6 @@
 //! The scales of an FP8 Q and K, of which each KV head has its own.
 
-use core::f32::consts::LOG2_E;
+use core::f32::consts::{LN_2, LOG2_E};
 
 use fmha_params::attention::Args;
 use fmha_params::math::score_mod::ScoreMod;
@@ -9,13 +9,15 @@ use fmha_params::math::softmax::Units;
 use super::per_head;
 use crate::ptx::{math, warp};
 
+const FOLDS: bool = crate::VARIANT.family.folds_scales();
+
 /// The product of those that the call has.
 pub fn load(score_mod: &ScoreMod, kv_head: u32) -> f32 {
     per_head::load(score_mod.key_scale, kv_head, 1.0) * per_head::load(score_mod.query_scale, kv_head, 1.0)
 }
 
 /// The whole scale of one tile, in a kernel that [folds](fmha_params::table::Family::folds_scales) it into the softmax's
-/// own multiplication.
+/// own multiplication. In any other it changes nothing.
 #[derive(Clone, Copy)]
 pub struct TileScale {
     /// As in [`Units`].
@@ -25,8 +27,14 @@ pub struct TileScale {
 }
 
 impl TileScale {
+    /// That of no tile.
+    pub const NONE: Self = Self { binary: LOG2_E, is_odd: false };
+
     /// That of a tile of `kv_head`. A call with a score modifier has its scales applied there.
     pub fn new(args: &Args, kv_head: u32) -> Self {
+        if !FOLDS {
+            return Self::NONE;
+        }
         let scale = if args.units.has_score_mod { 1.0 } else { whole(args, kv_head) };
         let is_odd = warp::any(!(1e-12..1e12).contains(&scale));
         let binary = if is_odd { LOG2_E } else { scale * LOG2_E };
@@ -44,9 +52,12 @@ impl TileScale {
 
     /// The `units` of the call, for this tile.
     pub fn units(self, units: &Units) -> Units {
+        if !FOLDS {
+            return *units;
+        }
         let headroom = if units.rescale_threshold == 0.0 { 0.0 } else { Units::HEADROOM as f32 };
         Units {
-            natural: if self.binary == LOG2_E { 1.0 } else { self.binary * core::f32::consts::LN_2 },
+            natural: if self.binary == LOG2_E { 1.0 } else { self.binary * LN_2 },
             binary: self.binary,
             rescale_threshold: headroom * math::reciprocal(self.binary),
             ..*units

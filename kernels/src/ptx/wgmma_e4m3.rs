@@ -54,6 +54,27 @@ pub unsafe fn add_product_if(d: &mut [f32; 32], a: [u32; 4], b: Descriptor, keep
     unsafe { product!(inout d, a, b, "p", ["setp.ne.u32 p, {keep}, 0; ", keep = in(reg32) u32::from(keep),]) }
 }
 
+/// Like [`add_product_if`], with A in shared memory.
+///
+/// # Safety
+/// Likewise.
+pub unsafe fn add_narrow_shared_product_if(d: &mut [f32; 32], a: Descriptor, b: Descriptor, keep: bool) {
+    macro_rules! start {
+        ($($i:literal)*) => {
+            ordered!(
+                concat!(
+                    "{{ .reg .pred p; setp.ne.u32 p, {keep}, 0; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {{{0}",
+                    $(",{", $i, "}",)* "}}, {a}, {b}, p, 1, 1; }}"
+                ),
+                inout(reg32) d[0], $(inout(reg32) d[$i],)* a = in(reg64) a.bits(), b = in(reg64) b.bits(),
+                keep = in(reg32) u32::from(keep)
+            )
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { start!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31) }
+}
+
 macro_rules! shared_product {
     ($direction:ident $d:ident, $a:ident, $b:ident, $keep:literal) => {
         shared_product!(

@@ -104,7 +104,7 @@ impl Family {
 
     /// Whether the scales of an FP8 Q and K join the softmax's own factor, tile by tile, and so cost no pass.
     pub const fn folds_scales(self) -> bool {
-        self.has_fp8_products()
+        self.has_fp8_products() || matches!(self, Self::Sm90Dense(Tiling { source: Source::Converted, .. }))
     }
 
     /// The CTAs that share each tile and its products. They have one tile scheduler, to which they count as one CTA.

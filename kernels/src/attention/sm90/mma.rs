@@ -102,3 +102,21 @@ pub fn e4m3_values(probs: &[u32; 16], values: Tile<64, 64>, used: Option<[f32; 3
     wgmma::commit();
     InFlight(output)
 }
+
+/// Like [`e4m3_scores`] for one `half` of the keys, over a result that has been `used`.
+pub fn e4m3_half_scores<const CHANNELS: u32, const COLUMNS: u32>(
+    query: Tile<64, COLUMNS>,
+    keys: Tile<128, COLUMNS>,
+    half: u32,
+    mut used: [f32; 32],
+) -> InFlight<32> {
+    let (query, never) = (query.afresh(), keys.slab_row(0, 0) == 1);
+    wgmma::fence();
+    for step in 0..CHANNELS / 32 {
+        let (a, b) = (query.column_step(step), keys.column_step(step).advance(half * 64 * 128));
+        // SAFETY: the accumulator goes into an `InFlight`.
+        unsafe { wgmma_e4m3::add_narrow_shared_product_if(&mut used, a, b, never || step != 0) };
+    }
+    wgmma::commit();
+    InFlight(used)
+}

@@ -16,9 +16,9 @@ use crate::ptx::{math, warp};
 /// The peak weighs 2 to this power, the largest that e4m3 holds.
 const PEAK: f32 = 8.0;
 
-/// The highest of each row's `scores`.
-fn highest<F: RowFold<ROWS>, const ROWS: usize, const N: usize>(scores: &[f32; N]) -> [f32; ROWS] {
-    Softmax::<F, ROWS>::fold_rows(scores, f32::max).map(|own| F::across_row(own, f32::max))
+/// The highest of this thread's `scores` in each row.
+pub fn highest<F: RowFold<ROWS>, const ROWS: usize, const N: usize>(scores: &[f32; N]) -> [f32; ROWS] {
+    Softmax::<F, ROWS>::fold_rows(scores, f32::max)
 }
 
 /// What to add to the scaled scores under `peak`.
@@ -77,6 +77,8 @@ pub struct WeightedBlocks<F, const ROWS: usize> {
     /// That of the output and of the sum. It is raised as in [`Softmax`].
     max: [f32; ROWS],
     sum: [f32; ROWS],
+    /// Whether any of the warp's rows [is delicate](Self::delicate_rows).
+    pub has_delicate_row: bool,
     fragment: PhantomData<F>,
 }
 
@@ -91,29 +93,38 @@ pub struct Observed<const ROWS: usize> {
 #[cfg(arch = "sm90")]
 impl<F: RowFold<ROWS>, const ROWS: usize> WeightedBlocks<F, ROWS> {
     /// Rows that have seen nothing.
-    pub const EMPTY: Self = Self { max: [f32::NEG_INFINITY; ROWS], sum: [0.0; ROWS], fragment: PhantomData };
+    pub const EMPTY: Self = Self { max: [f32::NEG_INFINITY; ROWS], sum: [0.0; ROWS], has_delicate_row: true, fragment: PhantomData };
+    /// From a maximum of this size on, 14 bits leave the weights off by over a hundredth.
+    const LARGE_SCORE: f32 = 32.0;
 
-    /// The first half of a step. If a maximum is raised, it rescales the `output`.
+    /// The rows whose next scores must be exact: those that have seen no key yet, or have a large maximum.
+    pub fn delicate_rows(&self, units: &Units) -> [bool; ROWS] {
+        self.max.map(|max| max.abs() * units.binary > Self::LARGE_SCORE * core::f32::consts::LOG2_E)
+    }
+
+    /// The first half of a step, given the [`highest`] of its scores. If a maximum is raised, it rescales the `output`.
     pub fn observe<const N: usize, const CHANNELS: usize>(
         &mut self,
         scores: &mut [f32; N],
+        highest: [f32; ROWS],
         output: &mut [f32; CHANNELS],
         units: &Units,
     ) -> Observed<ROWS> {
-        let peaks = highest::<F, ROWS, N>(scores);
+        let peaks = highest.map(|own| F::across_row(own, f32::max));
         let mut offsets = peaks.map(|peak| offset(peak, units));
-        let mut rises: [f32; ROWS] = from_fn(|row| peaks[row] - self.max[row]);
-        let outgrown = rises.map(|rise| rise > units.rescale_threshold);
+        let mut rises: [f32; ROWS] = from_fn(|row| (peaks[row] - self.max[row]) * units.binary);
+        let outgrown = rises.map(|rise| rise > if units.rescale_threshold == 0.0 { 0.0 } else { Units::HEADROOM as f32 });
         if F::any((0..ROWS).fold(false, |any, row| any | outgrown[row] | !is_fine(offsets[row]))) {
             core::hint::cold_path();
-            let factors = from_fn(|row| if outgrown[row] { math::exp2(-rises[row] * units.binary) } else { 1.0 });
+            let factors = from_fn(|row| if outgrown[row] { math::exp2(-rises[row]) } else { 1.0 });
             F::scale(output, factors);
             self.sum = from_fn(|row| self.sum[row] * factors[row]);
             self.max = from_fn(|row| if outgrown[row] { peaks[row] } else { self.max[row] });
-            rises = from_fn(|row| peaks[row] - self.max[row].max(f32::MIN));
+            self.has_delicate_row = F::any(self.delicate_rows(units).iter().fold(false, |any, row| any | row));
+            rises = from_fn(|row| (peaks[row] - self.max[row].max(f32::MIN)) * units.binary);
             offsets = shift::<F, ROWS, N>(scores, peaks, units);
         }
-        Observed { offsets, weights: rises.map(|rise| math::exp2(math::fma(rise, units.binary, -PEAK))) }
+        Observed { offsets, weights: rises.map(|rise| math::exp2(rise - PEAK)) }
     }
 
     /// The second half.
@@ -157,7 +168,7 @@ impl<F: RowFold<1>> MovingPeak<F> {
 
     /// The first half of a step. Gives the factor for the output so far.
     pub fn observe<const N: usize>(&mut self, scores: &mut [f32; N], units: &Units) -> f32 {
-        let [highest] = highest::<F, 1, N>(scores);
+        let [highest] = highest::<F, 1, N>(scores).map(|own| F::across_row(own, f32::max));
         self.max = self.max.max(highest);
         let rise = (highest - self.peak) * units.binary;
         let moves = (rise > 0.0) | (rise < -Self::SLACK) & ((self.max - highest) * units.binary < Self::DEPTH);

@@ -4,6 +4,7 @@ use fmha_params::Span;
 use fmha_params::attention::Args;
 
 use super::config::{IS_CONVERTED, KEYS, QueryTile, TILING};
+use crate::math::head_scale::TileScale;
 use crate::pipeline::ring::{Consumer, Held};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::warp;
@@ -25,12 +26,13 @@ pub struct BlockRange {
     pub unmasked: Span,
     /// The blocks that need nothing but the two products and a lazy softmax.
     pub plain: Span,
+    pub scale: TileScale,
 }
 
 impl BlockRange {
     /// One with no blocks, whose `work` is never read.
     pub fn none(work: Held<SharedWork>) -> Self {
-        Self { work, end: 0, common_end: 0, unmasked: Span::default(), plain: Span::default() }
+        Self { work, end: 0, common_end: 0, unmasked: Span::default(), plain: Span::default(), scale: TileScale::NONE }
     }
 
     /// Waits for the next tile and for the `subtile`'s Q. Gives the first block too.
@@ -51,11 +53,12 @@ impl BlockRange {
         // The first sub-tile sees the fewest keys, unless the last has no tokens.
         let [end, common_end] = [end_of(subtile), end_of(0).min(end_of(TILING.subtiles - 1))].map(warp::uniform);
         let unmasked = warp::uniform_span(work.view.unmasked_blocks(tokens_of(subtile), KEYS));
-        let may_be_plain = !args.units.has_score_mod & (args.units.rescale_threshold != 0.0);
+        let scale = TileScale::new(args, work.kv_head);
+        let may_be_plain = !args.units.has_score_mod & !scale.is_odd & (args.units.rescale_threshold != 0.0);
         let plain = Span::new(unmasked.start, if may_be_plain { unmasked.end.min(end - 1).min(common_end) } else { 0 });
         let plain = if HAS_PLAIN_STEPS { plain } else { Span::default() };
         let _ = queries.wait();
-        (blocks.start, Self { work: held, end, common_end, unmasked, plain })
+        (blocks.start, Self { work: held, end, common_end, unmasked, plain, scale })
     }
 
     pub fn exists(&self) -> bool {

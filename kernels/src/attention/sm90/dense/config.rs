@@ -21,6 +21,7 @@ pub const LOADERS: u32 = if IS_CONVERTED { copier_warps(TILING) } else { 1 };
 pub const REGISTERS: (u32, u32, u32) = match (SUBTILES, IS_CONVERTED) {
     (3, _) => (32, 160, KEPT),
     (_, false) => (40, 232, KEPT),
+    (1, true) if TILING.v_dim > 128 => (56, 240, KEPT),
     (1, true) => (40, 216, KEPT),
     (_, true) => (40, 208, 56),
 };

@@ -18,14 +18,14 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
     let (mut block, mut range) = (0, BlockRange::none(rings.works.held_at(0)));
     loop {
         while range.plain.contains(block) {
-            let rescale = subtile.plain_step();
+            let rescale = subtile.plain_step(&range);
             subtile.rescale(rescale);
             block += 1;
         }
         let (has_probs, mut ending, mut left_out) = (range.exists(), None, 0);
         if block >= range.end {
             if has_probs {
-                (ending, left_out) = (Some((range.work, subtile.finish_rows())), range.blocks_left_out());
+                (ending, left_out) = (Some((range.work, subtile.finish_rows(&range))), range.blocks_left_out());
             }
             (block, range) = match left_out {
                 0 => BlockRange::wait(args, index, &mut works, &mut queries),

@@ -62,9 +62,9 @@ pub fn store(
 pub struct Rows(u32);
 
 impl Rows {
-    pub fn new(args: &Args, subtile: u32) -> Self {
+    pub fn new(args: &Args, subtile: u32, thread: u32) -> Self {
         const { assert!(SUBTILES * 64 < 256) };
-        let rows = Quad::rows().map(|row| Row::new(&args.schedule, subtile, cta::thread() / 32 % 4 * 16 + row));
+        let rows = [0, 8].map(|row| Row::new(&args.schedule, subtile, thread / 32 % 4 * 16 + thread % 32 / 4 + row));
         let [upper, lower] = rows.map(|row| row.head << 8 | row.token);
         // The shuffle hides that they were ever apart.
         Self(warp::from_lane(lower << 16 | upper, warp::lane()))

@@ -20,7 +20,7 @@ use crate::math::softmax::{Rescale, RowStats, Softmax};
 use crate::pipeline::ring::{Consumer, Held};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::{self, Map};
-use crate::ptx::{math, warp};
+use crate::ptx::{cta, math, warp};
 
 type Scores = [f32; KEYS as usize / 2];
 type Probs = [u32; KEYS as usize / 4];
@@ -60,7 +60,7 @@ impl<'a> SubTile<'a> {
             args,
             out: Map::new(&maps.out),
             index,
-            rows: Rows::new(args, index),
+            rows: Rows::new(args, index, cta::thread()),
             rings,
             query: rings.queries.held_at(index),
             keys: rings.keys.consumer(),
@@ -83,10 +83,11 @@ impl<'a> SubTile<'a> {
 
     /// Adds the waiting probabilities' share to the output, if it `has_probs`, and computes those of any `block`.
     pub fn step(&mut self, range: &BlockRange, block: u32, has_probs: bool) -> Rescale<2> {
-        let units = &self.args.units;
+        let units = &range.scale.units(&self.args.units);
         let (mut scores, summing) = self.multiply(range.is_common(block), has_probs);
         self.query.release_if(block + 1 == range.end);
         let at = || Coords::new(Quads, range.work.buffer.read(), block, KEYS, [0, 1].map(|row| self.rows.get(row)));
+        range.scale.apply(&mut scores, self.args, || range.work.buffer.read().kv_head);
         scores::prepare(&mut scores, self.args, !range.unmasked.contains(block), at);
         let rescale = if TILING.softmax { self.softmax.observe(&mut scores, units) } else { Rescale::NONE };
         self.is_settled = self.softmax.is_settled(units);
@@ -99,8 +100,8 @@ impl<'a> SubTile<'a> {
     }
 
     /// The same for a plain block, with the same bits.
-    pub fn plain_step(&mut self) -> Rescale<2> {
-        let units = &self.args.units;
+    pub fn plain_step(&mut self, range: &BlockRange) -> Rescale<2> {
+        let units = &range.scale.units(&self.args.units);
         let (mut scores, summing) = self.multiply(true, true);
         // Without a branch here, the assembler moves the wait ahead of the exponentials.
         let early = if self.is_settled { self.softmax.start_lazily(&scores, units) } else { [0.0; EARLY] };
@@ -162,8 +163,8 @@ impl<'a> SubTile<'a> {
     }
 
     /// Ends the softmax of a tile.
-    pub fn finish_rows(&mut self) -> RowStats {
-        output::own_row(self.softmax.finish(&self.args.units))
+    pub fn finish_rows(&mut self, range: &BlockRange) -> RowStats {
+        output::own_row(self.softmax.finish(&range.scale.units(&self.args.units)))
     }
 
     /// Normalises and stores the output.

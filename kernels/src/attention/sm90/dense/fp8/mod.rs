@@ -8,6 +8,7 @@
 //! | 4 to 7, 8 to 11, ... | [`consumer`]: a warpgroup for each sub-tile of Q | the output | `works`, `queries`, `keys`, `values` |
 
 mod consumer;
+mod exact;
 mod transpose;
 
 use fmha_params::attention::Args;
