@@ -1,6 +1,6 @@
 //! The embedded kernels, which the data crates hold in the format of [`fmha_params::bundle`].
 
-use std::io::Read;
+use std::io::{self, Read};
 
 use fmha_params::bundle;
 use lzma_rust2::LzipReader;
@@ -40,10 +40,21 @@ impl Record {
         let locate =
             |record: bundle::Record<'_>| bundle::fields(record.names).position(|it| it == self.name.as_bytes());
         let found = bundle::records(bundle).find_map(|record| Some((record.frame, locate(record)?)));
-        let ((frame, index), mut code) = (found.ok_or_else(missing)?, Vec::new());
-        LzipReader::new(frame).read_to_end(&mut code).map_err(|error| damaged(self.arch, error))?;
-        bundle::fields(&code).nth(index).map(<[u8]>::to_vec).ok_or_else(missing)
+        let (frame, index) = found.ok_or_else(missing)?;
+        nth_field(LzipReader::new(frame), index).map_err(|error| damaged(self.arch, error))
     }
+}
+
+/// Unpacks no more of `frame` than it must.
+fn nth_field(mut frame: impl Read, index: usize) -> io::Result<Vec<u8>> {
+    let mut field = Vec::new();
+    for _ in 0..=index {
+        let mut length = [0; 4];
+        frame.read_exact(&mut length)?;
+        field.resize(u32::from_le_bytes(length) as usize, 0);
+        frame.read_exact(&mut field)?;
+    }
+    Ok(field)
 }
 
 impl Arch {
@@ -75,7 +86,7 @@ fn damaged(arch: Arch, reason: impl ToString) -> Error {
 mod tests {
     use super::*;
 
-    /// Twins share a frame, and nothing but a GPU would notice that one had the other's cubin.
+    /// Kernels share frames, and nothing but a GPU would notice that one had the other's cubin.
     #[test]
     fn each_kernel_has_its_own_code() {
         for &arch in Arch::ALL {

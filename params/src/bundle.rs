@@ -4,7 +4,7 @@
 
 use core::fmt::{self, Write};
 
-/// A kernel in each of its element types. Their code is nearly the same, so together they compress almost as one.
+/// Some kernels of one family. They share much code, and so are compressed together.
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
     /// A field with the name of each entry point.

@@ -1,6 +1,7 @@
 //! The rows of the table of kernels, as the planner sees them: which problems each can run, and how fast.
 
 use fmha_params::attention::{Source, Tiling};
+use fmha_params::pipeline::layout::SLAB_COLUMNS;
 use fmha_params::table::Family;
 
 use crate::Arch;
@@ -56,9 +57,9 @@ impl Kernel {
         }
     }
 
-    /// The channels of a dense kernel. A wider one than needed would only compute on zeros.
+    /// The slabs of a dense kernel's K and V. A wider one than needed would only load zeros.
     pub fn width(&self) -> u32 {
-        self.family.tiling().map_or(0, |tiling| tiling.qk_dim + tiling.v_dim)
+        self.family.tiling().map_or(0, |tiling| tiling.qk_dim.div_ceil(SLAB_COLUMNS) + tiling.v_dim.div_ceil(SLAB_COLUMNS))
     }
 
     /// Whether it can run the sequences of `problem` that have up to so many `queries`.

@@ -156,7 +156,11 @@ pub(super) fn pack_gqa(problem: &Problem, kernel: Kernel, tokens: u32) -> Schedu
     let divisors = (2..=group.min(kernel.subtile_rows)).filter(|count| group.is_multiple_of(*count));
     // A ragged batch may hold short sequences too, which fill a tile only if all their heads share it.
     let spare = if problem.queries.are_ragged() || problem.batch_invariant { 8 } else { u64::MAX };
-    divisors
-        .map(with)
-        .fold(with(1), |best, wider| if tiles(&wider) <= tiles(&best) + tiles(&best) / spare { wider } else { best })
+    // Stream-K runs a sequence's head tiles side by side, but its token tiles in turn, each with a trip to DRAM.
+    let is_draft = problem.queries.tokens() == problem.queries.batch() * tokens as usize && tokens <= FEW_QUERIES;
+    let splits_tokens = |packing: &Schedule| is_draft && !problem.keys.are_listed() && packing.tile_tokens < tokens;
+    divisors.map(with).fold(with(1), |best, wider| {
+        let is_as_good = tiles(&wider) <= tiles(&best) + tiles(&best) / spare;
+        if is_as_good && !(splits_tokens(&wider) && tiles(&wider) >= tiles(&best)) { wider } else { best }
+    })
 }

@@ -178,7 +178,24 @@ impl<'a> BlockLoader<'a> {
         block: u32,
         acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
     ) {
-        self.copy_block(work, block, self.find(work, block * KEYS, KEYS), acquire);
+        self.copy_block(work, block, self.find_block::<KEYS>(work, block), acquire);
+    }
+
+    /// Looks up the pages of one block.
+    pub fn find_block<const KEYS: u32>(self, work: &Work, block: u32) -> Runs {
+        self.find(work, block * KEYS, KEYS)
+    }
+
+    /// Starts the copies of a block that has been `found`, whose bytes the caller has announced to `full`.
+    pub fn copy<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        block: u32,
+        found: Runs,
+        tile: Tile<KEYS, DIM>,
+        full: Barrier,
+    ) {
+        self.copy_when(work, block, found, || (tile, full));
     }
 
     /// The runs from key `first` on, for at most `count` keys.
@@ -189,8 +206,22 @@ impl<'a> BlockLoader<'a> {
         Runs { end: first + 32 * run_rows, place }
     }
 
-    /// Usually a lane has at most one of the block's runs, and has it among those `found`.
     fn copy_block<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        block: u32,
+        found: Runs,
+        acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
+    ) {
+        self.copy_when(work, block, found, || {
+            let (tile, full) = acquire();
+            full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
+            (tile, full)
+        });
+    }
+
+    /// Usually a lane has at most one of the block's runs, and has it among those `found`.
+    fn copy_when<const KEYS: u32, const DIM: u32>(
         self,
         work: &Work,
         block: u32,
@@ -202,7 +233,6 @@ impl<'a> BlockLoader<'a> {
         let in_pieces = 32 * run_rows < KEYS || self.has_rows_to_zero(work, first, KEYS);
         let row = (found.end - (32 - warp::lane()) * run_rows).wrapping_sub(first);
         let (tile, full) = acquire();
-        full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
         if in_pieces {
             self.copy_pieces(work, first, tile, full);
         } else if row < KEYS {
@@ -269,7 +299,7 @@ impl<'a> BlockLoader<'a> {
 
 /// 32 consecutive runs of keys, of which each lane knows one's place.
 #[derive(Clone, Copy)]
-struct Runs {
+pub struct Runs {
     /// One past their last key.
     end: u32,
     place: KeyPlace,

@@ -34,7 +34,7 @@ impl<const ROWS: u32, const COLUMNS: u32> Shared for Tile<ROWS, COLUMNS> {
 
 impl<const ROWS: u32, const COLUMNS: u32> Tile<ROWS, COLUMNS> {
     /// How many slabs wide it is.
-    pub const SLABS: u32 = COLUMNS / SLAB_COLUMNS;
+    pub const SLABS: u32 = COLUMNS.div_ceil(SLAB_COLUMNS);
 
     /// The same tile, unknown to the compiler, which would otherwise keep every address made from it in a register.
     pub fn afresh(mut self) -> Self {

@@ -20,7 +20,7 @@ pub enum Source {
 /// *block* at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
-    /// Channels of Q and K, a multiple of 64. Narrower heads are padded with zeros.
+    /// Channels of Q and K, a multiple of 32. Narrower heads are padded with zeros.
     pub qk_dim: u32,
     /// Channels of V and the output, likewise.
     pub v_dim: u32,

@@ -11,9 +11,9 @@ pub const ROW_BYTES: u32 = 128;
 /// The swizzle repeats every 8 rows, and a tile starts on such a boundary.
 pub const TILE_ALIGNMENT: u32 = 8 * ROW_BYTES;
 
-/// The size of a tile of 16-bit elements.
+/// The size of a tile of 16-bit elements. Its last slab need not be full.
 pub const fn tile_bytes(rows: u32, columns: u32) -> u32 {
-    rows * columns * 2
+    rows * columns.div_ceil(SLAB_COLUMNS) * ROW_BYTES
 }
 
 /// Where element (`row`, `column`) lies in a tile of `rows` rows.

@@ -133,7 +133,7 @@ impl Family {
 
     /// Whether it can run in [`Order::CtaPairs`](crate::pipeline::Order::CtaPairs).
     pub const fn shares_loads(self) -> bool {
-        matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && tiling.qk_dim % 128 == 0 && matches!(tiling.source, Source::Direct))
+        matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && tiling.qk_dim.div_ceil(64) % 2 == 0 && matches!(tiling.source, Source::Direct))
             || matches!(self, Self::Sm90Mla(tiling) if tiling.qk_dim == 512)
     }
 

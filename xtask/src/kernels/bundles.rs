@@ -41,6 +41,9 @@ fn share(arch: Arch) -> usize {
 /// What each architecture may have in the simulator's crate, which must stay small enough to publish.
 const SIMULATOR_SHARE: usize = 3_000_000;
 
+/// The most kernels in a frame. They take some 15 ms to unpack.
+const FRAME_KERNELS: usize = 14;
+
 fn path(arch: Arch, form: Form) -> PathBuf {
     let folder = if is_for_simulator(arch, form) { "sim" } else { arch.name() };
     root().join(format!("bundles/{folder}/{}.{}.bundle", arch.name(), if form == Form::Ptx { "ptx" } else { "cubin" }))
@@ -74,7 +77,7 @@ pub fn update(cubins: &Images, ptx: &Images, check: bool) -> Result<()> {
         for (form, fresh) in [(Form::Cubin, cubins), (Form::Ptx, &stored)] {
             let path = path(arch, form);
             let old = fs::read(&path).unwrap_or_default();
-            let new = pack(arch, fresh, &old)?;
+            let new = pack(arch, form, fresh, &old)?;
             *(if is_for_simulator(arch, form) { &mut simulated } else { &mut shipped }) += new.len();
             if check {
                 ensure!(new == old, "{} is stale: run `cargo xtask build` and commit it", path.display());
@@ -106,10 +109,10 @@ fn unpack(bytes: &[u8]) -> Result<Images> {
 }
 
 /// The bundle of the table's kernels. Those that are not `fresh` come from the `old` one, if it has them.
-fn pack(arch: Arch, fresh: &Images, old: &[u8]) -> Result<Vec<u8>> {
+fn pack(arch: Arch, form: Form, fresh: &Images, old: &[u8]) -> Result<Vec<u8>> {
     let kept = unpack(old)?;
     let find = |name: &String| fresh.get_key_value(name).or_else(|| kept.get_key_value(name));
-    let record = |variants: &[table::Variant]| {
+    let record = |variants: &Vec<table::Variant>| {
         let (names, images): (Vec<_>, Vec<_>) = variants.iter().filter_map(|it| find(&it.to_string())).unzip();
         if names.is_empty() {
             return Ok(Vec::new());
@@ -123,19 +126,25 @@ fn pack(arch: Arch, fresh: &Images, old: &[u8]) -> Result<Vec<u8>> {
         let code: Vec<u8> = images.iter().flat_map(|image| bundle::field(image)).collect();
         Ok(Record { names: &names, frame: &compress(&code)? }.bytes().collect())
     };
-    let variants: Vec<_> = table::variants(arch).collect();
-    // The indexer's kernels differ only in how they read a key.
-    let is_indexer = |variant: &table::Variant| matches!(variant.family, table::Family::IndexTopk(_));
-    let are_twins = |a: &table::Variant, b: &table::Variant| a.family == b.family || is_indexer(a) && is_indexer(b);
-    let records: Result<Vec<Vec<u8>>> = variants.par_chunk_by(are_twins).map(record).collect();
+    let records: Result<Vec<Vec<u8>>> = frames(arch, form).par_iter().map(record).collect();
     Ok(records?.concat())
+}
+
+/// The kernels that are compressed together. Those of a family share much code, but to load one is to unpack all before
+/// it, which the simulator's tests would do too often.
+fn frames(arch: Arch, form: Form) -> Vec<Vec<table::Variant>> {
+    let most = if is_for_simulator(arch, form) { 2 } else { FRAME_KERNELS };
+    let mut variants: Vec<_> = table::variants(arch).collect();
+    variants.sort_by_key(|variant| variant.family.name());
+    let families = variants.chunk_by(|a, b| a.family.name() == b.family.name());
+    families.flat_map(|family| family.chunks(most)).map(Vec::from).collect()
 }
 
 /// LZMA leaves a fifth less of machine code than zstd does.
 fn compress(code: &[u8]) -> Result<Vec<u8>> {
     let mut options = LzipOptions::with_preset(6);
-    // The reader allocates a whole dictionary. This one reaches from a kernel's twin back to its start.
-    options.lzma_options.dict_size = 1 << 20;
+    // The reader allocates a whole dictionary. This one reaches back over several kernels.
+    options.lzma_options.dict_size = 1 << 21;
     let mut writer = LzipWriter::new(Vec::new(), options);
     writer.write_all(code)?;
     Ok(writer.finish()?)
@@ -160,7 +169,7 @@ mod tests {
 
     #[test]
     fn a_bundle_depends_on_its_kernels_alone() {
-        let first = pack(Arch::Sm90, &images(5, "first"), &[]).unwrap();
+        let first = pack(Arch::Sm90, Form::Ptx, &images(5, "first"), &[]).unwrap();
         assert_eq!(unpack(&first).unwrap(), images(5, "first"));
         assert_eq!(bundle::records(&first).count(), 3);
 
@@ -168,8 +177,8 @@ mod tests {
         let (mut fresh, mut all) = (images(3, "second"), images(5, "first"));
         all.extend(fresh.clone());
         fresh.insert("gone".into(), vec![1]);
-        let second = pack(Arch::Sm90, &fresh, &first).unwrap();
+        let second = pack(Arch::Sm90, Form::Ptx, &fresh, &first).unwrap();
         assert_eq!(unpack(&second).unwrap(), all);
-        assert_eq!(second, pack(Arch::Sm90, &all, &[]).unwrap());
+        assert_eq!(second, pack(Arch::Sm90, Form::Ptx, &all, &[]).unwrap());
     }
 }

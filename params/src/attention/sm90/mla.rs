@@ -19,11 +19,18 @@ pub const WORK_STAGES: u32 = 4;
 /// One of them, with its barriers.
 pub const WORK_BYTES: u32 = 80;
 
+/// The items that the ring holds at once, wholly or in part.
+pub const STAGES: u32 = 3;
+/// The room for one *half* of an item: 256 channels.
+const HALF_BYTES: u32 = tile_bytes(KEYS, 256);
+
 /// Offsets into shared memory.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedPlan {
-    /// How many stages the ring has that Q, K and V all pass through. They come first.
-    pub stages: u32,
+    /// How many halves there is room for in the ring that Q, K and V all pass through. They come first.
+    pub halves: u32,
+    /// The channels from 512 on, of two items. Only `Q K^T` reads them, so they are free sooner than the halves.
+    pub rotary: u32,
     /// The channels of Q that are not in registers.
     pub query_rest: u32,
     /// The probabilities of two blocks.
@@ -42,13 +49,15 @@ impl SharedPlan {
     /// The plan for Q and K of `qk_dim` channels.
     pub const fn new(qk_dim: u32) -> Self {
         let (rest_bytes, prob_bytes) = (tile_bytes(KEYS, qk_dim - REGISTER_CHANNELS), 2 * tile_bytes(KEYS, KEYS));
-        let stages = (SHARED_LIMIT - rest_bytes - prob_bytes) / tile_bytes(KEYS, qk_dim);
-        let query_rest = stages * tile_bytes(KEYS, qk_dim);
+        let rotary_bytes = 2 * tile_bytes(KEYS, qk_dim - 512);
+        let halves = (SHARED_LIMIT - rest_bytes - prob_bytes - rotary_bytes) / HALF_BYTES;
+        let rotary = halves * HALF_BYTES;
+        let query_rest = rotary + rotary_bytes;
         let probs = query_rest + rest_bytes;
         let row_notes = probs + prob_bytes;
         let mantissas = row_notes + 2 * ROW_NOTE_BYTES;
-        let notes = mantissas + if qk_dim == 576 { stages * MANTISSA_BYTES } else { 0 };
-        Self { stages, query_rest, probs, row_notes, mantissas, notes, works: notes + stages * NOTE_BYTES }
+        let notes = mantissas + if qk_dim == 576 { STAGES * MANTISSA_BYTES } else { 0 };
+        Self { halves, rotary, query_rest, probs, row_notes, mantissas, notes, works: notes + STAGES * NOTE_BYTES }
     }
 }
 
@@ -61,7 +70,7 @@ pub const fn footprint(qk_dim: u32) -> Footprint {
 
 /// What the kernel for sparse KV of `qk_dim` channels can do.
 pub const fn sparse_tiling(qk_dim: u32) -> SparseTiling {
-    let [plain, fp8] = if SharedPlan::new(qk_dim).stages > 2 { [2500, 3150] } else { [3600, 4400] };
+    let [plain, fp8] = if qk_dim == 512 { [2500, 3150] } else { [2900, 3700] };
     SparseTiling {
         qk_dim,
         rows: 64,

@@ -2,6 +2,7 @@
 
 use fmha_params::Span;
 use fmha_params::arch::Element;
+pub use fmha_params::attention::sm90::mla::STAGES;
 use fmha_params::attention::sm90::mla::{KEYS, SharedPlan, WORK_BYTES, WORK_STAGES};
 
 use crate::pipeline::ring::{Held, Ring, STAGE_BARRIER_BYTES};
@@ -16,7 +17,6 @@ pub const QK_DIM: u32 = cfg_select! {
 /// The FP8 formats go with bf16 alone.
 pub const READS_FP8: bool = matches!(crate::VARIANT.element, Element::Bf16);
 pub const PLAN: SharedPlan = SharedPlan::new(QK_DIM);
-pub const STAGES: u32 = PLAN.stages;
 
 /// Registers for a thread that loads and for one that computes.
 pub const REGISTERS: [u32; 2] = [32, 160];

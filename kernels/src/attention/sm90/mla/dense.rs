@@ -5,12 +5,12 @@ use fmha_params::attention::sm90::mla::KEYS;
 use fmha_params::attention::{Args, AttentionCall};
 use fmha_params::kv::Storage;
 use fmha_params::kv::tma::Maps;
+use fmha_params::pipeline::layout::ROW_BYTES;
 
 use super::config::QK_DIM;
 use super::source::KvSource;
 use super::stage::{Filler, Side, Stage};
 use crate::kv::tma::{BlockLoader, sharing_ctas};
-use crate::pipeline::tile::Tile;
 use crate::pipeline::work::SharedWork;
 use crate::ptx::{pdl, warp};
 
@@ -38,18 +38,25 @@ impl KvSource for Dense<'_> {
     }
 
     fn load(self, work: SharedWork, index: u32, filler: Filler) {
-        let (Self { maps, args }, shift, tile) = (self, u32::from(self.has_own_values()), filler.stage().tile());
+        let (Self { maps, args }, shift, stage) = (self, u32::from(self.has_own_values()), filler.stage());
         let loader = if index & shift == 1 {
             BlockLoader::values(maps, args)
         } else {
             BlockLoader::keys(maps, args, shift == 0)
         };
         let block = work.read().blocks.start + (index >> shift);
-        let (left, right): (Tile<KEYS, 256>, Tile<KEYS, { QK_DIM - 256 }>) = (tile.slabs(0), tile.slabs(4));
         pdl::wait();
-        loader.load_when(&work.read(), block, || (left, filler.acquire(Side::LEFT)));
-        warp::sync();
-        loader.starting_at(4).load_when(&work.read(), block, || (right, filler.acquire(Side::RIGHT)));
+        let found = loader.find_block::<KEYS>(&work.read(), block);
+        for side in [Side::LEFT, Side::RIGHT] {
+            let loaded = filler.acquire(side);
+            loaded.expect_if(warp::lane() == 0, side.slabs().len() * KEYS * ROW_BYTES);
+            loader.starting_at(side.slabs().start).copy(&work.read(), block, found, stage.half(side), loaded);
+            if QK_DIM > 512 && side == Side::RIGHT {
+                warp::sync();
+                loader.starting_at(8).copy(&work.read(), block, found, stage.rotary(), loaded);
+            }
+            warp::sync();
+        }
     }
 
     fn wait_for_keys(self, stage: Stage, side: Side) {

@@ -40,12 +40,6 @@ impl Mantissas {
         warp::any(shared::load_words::<4>(self.flags(side)).into_iter().fold(0, |any, flag| any | flag) != 0)
     }
 
-    /// The same for both sides, if they `were_written`.
-    pub fn matter_on_either_side(self, were_written: bool) -> bool {
-        let flags = self.flags(Side::LEFT) + 4 * (warp::lane() % 8);
-        warp::any(were_written && shared::load(flags) != 0)
-    }
-
     /// Takes scores that have met the channels up to `group`, and are in units of its mantissas, to the next one's.
     pub fn carry_over(self, scores: &mut Scores, group: u32, thread: Thread) {
         for eight in 0..scores.len() / 4 {

@@ -80,7 +80,7 @@ fn load_query(source: impl KvSource, work: &Work, filler: Filler) {
         source.announce_no_keys(filler, side);
         full.expect_if(slab == 0, side.slabs().len() * slab_bytes);
         if side.slabs().contains(slab) {
-            map.load(place, filler.stage().tile().slab_row(slab, 0), full, Reuse::Never);
+            map.load(place, filler.stage().channels().slab(slab).slab_row(0, 0), full, Reuse::Never);
         }
         warp::sync();
     }

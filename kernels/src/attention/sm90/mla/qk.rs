@@ -6,12 +6,12 @@
 
 use fmha_params::attention::sm90::mla::KEYS;
 
-use super::config::{STAGES, Scores, blocks_of, release, works};
+use super::config::{Scores, blocks_of, release, works};
 use super::mantissas::{self, Mantissas};
 use super::probs::{Probs, TileStats};
 use super::query::{LEFT_STEPS, Query, STEPS};
 use super::source::KvSource;
-use super::stage::{Side, Stage};
+use super::stage::{HAS_FIXED_PLACES, Side, Stage};
 use super::thread::Thread;
 use crate::epilogue::staged;
 use crate::math::coords::Coords;
@@ -29,9 +29,9 @@ pub fn run(source: impl KvSource) {
     let (mut works, mut ring, thread) = (works().consumer(), Stage::default(), Thread::new());
     let (mut places, mut stats) = (Probs::default(), TileStats::default());
     let has_own_values = source.has_own_values();
-    // A delay holds a stage for longer. Two stages cannot afford that, nor can a left PV warpgroup with FP8 to
-    // dequantise or V to wait for.
-    let delays = [STAGES > 2 && !source.has_fp8() && !has_own_values, STAGES > 2];
+    // A left PV warpgroup cannot afford the delay if it has FP8 to dequantise or V to wait for, or if the next right half
+    // waits for its place.
+    let delays = [HAS_FIXED_PLACES && !source.has_fp8() && !has_own_values, true];
     loop {
         let work = works.wait();
         let blocks = blocks_of(work.buffer);
@@ -45,13 +45,13 @@ pub fn run(source: impl KvSource) {
         let mut previous = ring.advance();
         let query = Query::take(previous, thread);
         let (mut softmax, mut is_settled) = (Softmax::<Quad, 2>::default(), false);
-        // Once a block has them, the tile's others are not tried without.
-        let mut has_mantissas = false;
         for block in blocks.start..blocks.end {
             let (keys, probs) = (ring.advance(), places.advance());
             source.wait_for_keys(keys, Side::LEFT);
             let mut scores = [0.0; _];
+            let mut has_mantissas = mantissas::MAY_EXIST && source.has_fp8() && Mantissas::of(keys).matter(Side::LEFT);
             if has_mantissas {
+                previous.hand_to(delays.map(|delays| delays & (block != blocks.start)));
                 source.wait_for_keys(keys, Side::RIGHT);
             } else {
                 scores = query.start_scores(keys, |step| {
@@ -65,7 +65,7 @@ pub fn run(source: impl KvSource) {
                     }
                 });
                 if mantissas::MAY_EXIST {
-                    has_mantissas = Mantissas::of(keys).matter_on_either_side(source.has_fp8());
+                    has_mantissas = source.has_fp8() && Mantissas::of(keys).matter(Side::RIGHT);
                     scores = finish(scores);
                 }
             }
@@ -75,7 +75,7 @@ pub fn run(source: impl KvSource) {
             let is_plain = !source.args().units.has_score_mod & source.is_unmasked(&masks, block, keys);
             // The probabilities' place was the block before last's. The PV warpgroups are past that once the next
             // item's stage is free.
-            if has_own_values || (STAGES > 2 && block >= blocks.start + 2) {
+            if has_own_values || block >= blocks.start + 2 {
                 ring.wait_until_empty(Side::LEFT);
                 ring.wait_until_empty(Side::RIGHT);
             }

@@ -5,11 +5,11 @@
 
 use core::array::from_fn;
 
-use fmha_params::attention::sm90::mla::{KEYS, REGISTER_CHANNELS};
+use fmha_params::attention::sm90::mla::REGISTER_CHANNELS;
 
 use super::config::{PLAN, QK_DIM, QK_WARPS, Scores};
 use super::mantissas::Mantissas;
-use super::stage::{Side, Stage};
+use super::stage::{Channels, Side, Stage};
 use super::thread::Thread;
 use crate::pipeline::tile::{Shared, Tile};
 use crate::ptx::wgmma::{self, Accumulator};
@@ -31,7 +31,9 @@ impl Query {
 
     /// Moves Q out of its stage, and hands that on.
     pub fn take(stage: Stage, thread: Thread) -> Self {
-        let load = |step: u32| mma::load_matrices(thread.matrix_row(stage.tile()).at(0, 16 * step));
+        let load = |step: u32| {
+            mma::load_matrices(thread.matrix_row(stage.channels().slab(step / 4)).at(0, step % 4 * 16))
+        };
         stage.wait_until_loaded(Side::LEFT);
         let left: [_; LEFT_STEPS as usize] = from_fn(|step| load(step as u32));
         stage.wait_until_loaded(Side::RIGHT);
@@ -50,10 +52,10 @@ impl Query {
     /// Starts `Q K^T`, and tells `issued` of the count of steps so far after each. The scores must not be touched until
     /// they have been waited for.
     pub fn start_scores(&self, stage: Stage, issued: impl Fn(u32)) -> Scores {
-        let keys = stage.tile();
+        let keys = stage.channels();
         wgmma::fence();
         // SAFETY: the caller waits before it uses the scores, and Q is only ever read.
-        let mut scores = unsafe { Scores::register_product::<0>(self.0[0], keys.column_step(0)) };
+        let mut scores = unsafe { Scores::register_product::<0>(self.0[0], keys.slab(0).column_step(0)) };
         for step in 1..STEPS {
             issued(step);
             // SAFETY: likewise.
@@ -67,7 +69,7 @@ impl Query {
     /// `Q K^T`, finished, for a stage whose `mantissas` matter.
     pub fn scores_with(&self, stage: Stage, mantissas: Mantissas, thread: Thread) -> Scores {
         const GROUP_STEPS: u32 = 128 / 16;
-        let (keys, mut scores) = (stage.tile().afresh(), [0.0; _]);
+        let (keys, mut scores) = (stage.channels().afresh(), [0.0; _]);
         for group in 0..STEPS.div_ceil(GROUP_STEPS) {
             pin(&mut scores);
             wgmma::fence();
@@ -87,12 +89,13 @@ impl Query {
 
     /// # Safety
     /// The scores are not touched until the product has been waited for.
-    unsafe fn add_step(&self, scores: &mut Scores, keys: Tile<KEYS, QK_DIM>, step: u32) {
+    unsafe fn add_step(&self, scores: &mut Scores, keys: Channels, step: u32) {
+        let keys = keys.slab(step / 4).column_step(step % 4);
         // SAFETY: the caller's promise, and Q is only ever read.
         unsafe {
             match step.checked_sub(REGISTER_STEPS) {
-                None => scores.add_register_product::<0>(self.0[step as usize], keys.column_step(step), true),
-                Some(rest) => scores.add_product::<0, 0>(Self::rest().column_step(rest), keys.column_step(step)),
+                None => scores.add_register_product::<0>(self.0[step as usize], keys, true),
+                Some(rest) => scores.add_product::<0, 0>(Self::rest().column_step(rest), keys),
             }
         }
     }

@@ -3,6 +3,9 @@
 //! A stage has a left and a right side, which are loaded and given back separately. An item goes from its loader to the
 //! QK warpgroup, which hands it to each PV warpgroup, which gives its side back. So a PV warpgroup knows that what it
 //! is handed has arrived.
+//!
+//! At 576 channels there is room for only five of the three stages' six halves. So the halves have a ring of their own,
+//! in which each takes the place of one from the other side.
 
 use fmha_params::Span;
 use fmha_params::attention::sm90::mla::{KEYS, NOTE_BYTES};
@@ -29,7 +32,7 @@ impl Side {
 
 /// Sets up the barriers. A side is loaded after `load_arrivals`, and `ctas` CTAs share its loads.
 pub fn init(load_arrivals: u32, ctas: u32) {
-    for stage in (0..STAGES).map(|index| Stage { index, parity: 0 }) {
+    for stage in (0..STAGES).map(Stage::first) {
         for side in [Side::LEFT, Side::RIGHT] {
             stage.barrier(LOADED, side).init(load_arrivals);
             stage.barrier(HANDED, side).init(4);
@@ -53,27 +56,52 @@ const _: () = assert!(IS_FP8 + 8 <= NOTE_BYTES);
 pub struct Stage {
     index: u32,
     parity: u32,
+    /// The place of its left half.
+    left: u32,
+}
+
+/// Whether a stage's halves have the same places in every round.
+pub const HAS_FIXED_PLACES: bool = PLAN.halves == 2 * STAGES;
+const _: () = assert!(HAS_FIXED_PLACES || PLAN.halves == 2 * STAGES - 1);
+
+/// A place that has gone round the halves' ring at most once.
+fn wrapped(place: u32) -> u32 {
+    if place >= PLAN.halves { place - PLAN.halves } else { place }
 }
 
 impl Stage {
+    fn first(index: u32) -> Self {
+        Self { index, parity: 0, left: 2 * index }
+    }
+
     /// Moves on to the next item's stage, and returns the one that it leaves.
     pub fn advance(&mut self) -> Self {
-        let (left, wraps) = (*self, self.index + 1 == STAGES);
-        *self = Self { index: if wraps { 0 } else { self.index + 1 }, parity: self.parity ^ u32::from(wraps) };
-        left
+        core::mem::replace(self, self.next())
+    }
+
+    fn next(self) -> Self {
+        let wraps = self.index + 1 == STAGES;
+        let index = if wraps { 0 } else { self.index + 1 };
+        Self { index, parity: self.parity ^ u32::from(wraps), left: wrapped(self.left + 2) }
     }
 
     pub fn index(self) -> u32 {
         self.index
     }
 
-    pub fn tile(self) -> Tile<KEYS, QK_DIM> {
-        Tile::nth(shared::base(), self.index)
-    }
-
     /// The channels of V that a PV warpgroup works on.
     pub fn half(self, side: Side) -> Tile<KEYS, 256> {
-        self.tile().slabs(side.slabs().start)
+        Tile::nth(shared::base(), if HAS_FIXED_PLACES { 2 * self.index + side.0 } else { wrapped(self.left + side.0) })
+    }
+
+    /// The channels from 512 on. Items take its two places in turn.
+    pub fn rotary(self) -> Tile<KEYS, 64> {
+        Tile::nth(shared::base() + PLAN.rotary, (self.index ^ self.parity) & 1)
+    }
+
+    /// Where all its channels lie.
+    pub fn channels(self) -> Channels {
+        Channels { halves: [Side::LEFT, Side::RIGHT].map(|side| self.half(side)), rotary: self.rotary() }
     }
 
     pub fn wait_until_loaded(self, side: Side) {
@@ -134,13 +162,36 @@ impl Stage {
     }
 }
 
+/// An item's 512 or 576 channels.
+#[derive(Clone, Copy)]
+pub struct Channels {
+    halves: [Tile<KEYS, 256>; 2],
+    rotary: Tile<KEYS, 64>,
+}
+
+impl Channels {
+    /// Channels `64 * index` and up.
+    pub fn slab(self, index: u32) -> Tile<KEYS, 64> {
+        match index {
+            _ if HAS_FIXED_PLACES || index < 4 => self.halves[0].slabs(index),
+            4..8 => self.halves[1].slabs(index - 4),
+            _ => self.rotary,
+        }
+    }
+
+    /// See [`Tile::afresh`].
+    pub fn afresh(self) -> Self {
+        Self { halves: self.halves.map(Tile::afresh), rotary: self.rotary.afresh() }
+    }
+}
+
 /// A loader's hold on its stage.
 #[derive(Clone, Copy)]
 pub struct Filler(Stage);
 
 impl Filler {
     pub fn new(index: u32) -> Self {
-        Self(Stage { index, parity: 0 })
+        Self(Stage::first(index))
     }
 
     pub fn stage(self) -> Stage {
@@ -148,12 +199,18 @@ impl Filler {
     }
 
     pub fn next_round(self) -> Self {
-        Self(Stage { parity: self.0.parity ^ 1, ..self.0 })
+        Self(Stage { parity: self.0.parity ^ 1, left: wrapped(self.0.left + 2 * STAGES - PLAN.halves), ..self.0 })
     }
 
     /// Waits until a side is free, and returns the barrier on which its loads arrive.
     pub fn acquire(self, side: Side) -> Barrier {
-        self.0.wait_until_empty(side);
+        if HAS_FIXED_PLACES {
+            self.0.wait_until_empty(side);
+        } else {
+            // The half five before this one. By then the QK warpgroup has also done with the item before last's rotary part.
+            let stage = if side == Side::LEFT { self.0 } else { self.0.next() };
+            stage.wait_until_empty(Side(1 - side.0));
+        }
         // A lane that lagged could otherwise miss a whole phase.
         warp::sync();
         self.loaded(side)

@@ -11,7 +11,7 @@ pub struct Thread(u32);
 
 impl Thread {
     pub fn new() -> Self {
-        Self(warp::from_lane(cta::thread(), warp::lane()) % 128)
+        Self(warp::from_lane(cta::thread() % 128, warp::lane()))
     }
 
     pub fn is_first(self) -> bool {

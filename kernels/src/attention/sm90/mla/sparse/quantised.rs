@@ -33,9 +33,8 @@ pub fn fetch_scales(place: Place, is_fp8: bool) -> [u32; 2] {
 /// Starts the copies of one side of a block. Four lanes copy a slab's width of a row.
 pub fn start_copies(rows: &Rows, scales: [[u32; 2]; 2], stage: Stage, side: Side) {
     let (row, part) = (warp::lane() / 4, warp::lane() % 4);
-    // Where it can see this sum, the assembler makes an illegal instruction of the copy.
+    // Where it can see these sums, the assembler makes an illegal instruction of the copy.
     let first = warp::from_lane(bytes_at(stage, side, row) + 16 * part, warp::lane());
-    let rope = [0, 32].map(|column| stage.tile().element(row, FORMAT.quantised() + column + 8 * part));
     let copy_quantised = |side: Side, offset: u32, source: Source| {
         for slab in 0..quantised_slabs(side) {
             source.after(SLAB_COLUMNS * (side.slabs().start + slab)).copy_to(first + offset + slab * SLAB_BYTES);
@@ -44,11 +43,13 @@ pub fn start_copies(rows: &Rows, scales: [[u32; 2]; 2], stage: Stage, side: Side
     if side == Side::LEFT {
         rows.for_each::<4>(|_, offset, source| copy_quantised(Side::LEFT, offset, source.after(16 * part)));
     } else {
+        let rope = stage.channels().slab(FORMAT.quantised() / SLAB_COLUMNS).element(row, 8 * part);
+        let rope = warp::from_lane(rope, warp::lane());
         rows.for_each::<4>(|_, offset, source| {
             let source = source.after(16 * part);
             copy_quantised(Side::RIGHT, offset, source);
-            source.after(FORMAT.rope_offset()).copy_to(rope[0] + offset);
-            source.after(FORMAT.rope_offset() + 64).copy_to(rope[1] + offset);
+            source.after(FORMAT.rope_offset()).copy_to(rope + offset);
+            source.after(FORMAT.rope_offset() + 64).copy_to((rope ^ 64) + offset);
         });
     }
     for i in 0..2 {

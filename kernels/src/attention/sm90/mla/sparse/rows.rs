@@ -47,12 +47,15 @@ impl Rows {
     pub fn copy_plain(&self, stage: Stage, side: Side) {
         let (chunk, row) = (warp::lane() % 8, warp::lane() / 8 * 2);
         let firsts = [row, row + 1].map(|row| stage.half(side).element(row, 8 * chunk));
+        // Where it can see these sums, the assembler makes an illegal instruction of the copy.
+        let rotary = [row, row + 1].map(|row| warp::from_lane(stage.rotary().element(row, 8 * chunk), warp::lane()));
         self.for_each::<8>(|quad, offset, source| {
             let source = source.after(ROW_BYTES * side.slabs().start + 16 * chunk);
-            for slab in 0..QK_DIM / 64 - 4 {
-                if slab < 4 || side == Side::RIGHT {
-                    source.after(slab * ROW_BYTES).copy_to(firsts[quad] + offset + slab * SLAB_BYTES);
-                }
+            for slab in 0..4 {
+                source.after(slab * ROW_BYTES).copy_to(firsts[quad] + offset + slab * SLAB_BYTES);
+            }
+            if QK_DIM > 512 && side == Side::RIGHT {
+                source.after(4 * ROW_BYTES).copy_to(rotary[quad] + offset);
             }
         });
     }
