@@ -26,8 +26,7 @@ impl ThisWarp {
 
     /// The same for CTA number `cta` out of `ctas`.
     pub fn start_as(self, call: &impl Call, keys: u32, [cta, ctas]: [u32; 2]) -> TileScheduler {
-        let schedule = call.schedule();
-        if !self.is_early && (call.has_device_lengths() || schedule.needs_plan_kernel()) {
+        if !self.is_early && (call.has_device_lengths() || call.schedule().is_planned) {
             pdl::wait();
         }
         TileScheduler::new(call, keys, cta, ctas, self)
@@ -70,6 +69,8 @@ impl Warp for ThisWarp {
         if self.is_early {
             return i32::MAX as u32;
         }
+        // The kernel before clears the counter.
+        pdl::wait();
         // SAFETY: the counters are the start of the workspace.
         warp::uniform(unsafe {
             global::increment_if(warp::lane() == 0, workspace.address + u64::from(4 * counter), last)
