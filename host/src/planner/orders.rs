@@ -104,19 +104,22 @@ fn regular(tiles: &Tiles, splits: u32) -> Option<Pass> {
     // suits L2 better all the same.
     let has_short_tiles = family.tiling().is_some_and(|tiling| tiling.trims_subtiles() && !family.shares_loads())
         && !tiles.queries.div_ceil(schedule.subtile_tokens).is_multiple_of(tiles.kernel.subtiles);
-    let can_pair = family.shares_loads() && tiles.slots.min(tiles.target.max_cluster) > 1;
-    let (mut ctas, mut cluster) = (items.min(tiles.slots), 1);
+    let mut ctas = items.min(tiles.slots);
     if tiles.is_sparse() {
         // A token's head tiles run side by side, so that its rows come from DRAM once.
         schedule.run.section = schedule.head_tiles;
-    } else if is_even && can_pair && splits == 1 && token_tiles.is_multiple_of(2) {
-        (schedule.order, ctas, cluster) = (Order::CtaPairs, ctas / 2 * 2, 2);
+    } else if is_even && can_pair(tiles) && splits == 1 && token_tiles.is_multiple_of(2) {
+        (schedule.order, schedule.shares_loads, ctas) = (Order::CtaPairs, true, ctas / 2 * 2);
     } else if (!is_even || has_short_tiles) && items > tiles.slots {
         schedule.order = Order::Dynamic;
         schedule.run.section = schedule.section(&schedule.run, cached_blocks(tiles) / tiles.blocks, tiles.slots);
     }
     let partial_rows = if splits > 1 { u64::from(items) * u64::from(tiles.rows()) } else { 0 };
-    Some(Pass { cluster, ..pass(tiles, schedule, ctas, [u64::from(items) - count, partial_rows])? })
+    pass(tiles, schedule, ctas, [u64::from(items) - count, partial_rows])
+}
+
+fn can_pair(tiles: &Tiles) -> bool {
+    tiles.kernel.family.shares_loads() && tiles.slots.min(tiles.target.max_cluster) > 1
 }
 
 /// Each tile has a cluster of `ctas` to itself, if the kernel can do that and all clusters fit on the GPU at once.
@@ -150,6 +153,12 @@ fn stream_k(tiles: &Tiles) -> Option<Pass> {
     .map(|clocks| (clocks / block * f64::from(StreamK::BLOCK)).round() as u32);
     schedule.order = Order::StreamK;
     schedule.stream_k = StreamK { columns, rounds, shares, tile_cost, least_cost, split_cost };
+    if let Family::Sm90Mla(_) = tiles.kernel.family {
+        // Its keys would push its large partials out of L2.
+        let in_group = schedule.group / schedule.tile_heads;
+        schedule.reads_keys_once = tiles.queries <= schedule.tile_tokens && columns.is_multiple_of(in_group);
+        schedule.shares_loads = can_pair(tiles) && columns.is_multiple_of(2) && in_group.is_multiple_of(2);
+    }
 
     // Ragged keys may be longer than their `max_len` promises.
     let blocks = match problem.keys {
@@ -231,7 +240,7 @@ fn pass(tiles: &Tiles, mut schedule: Schedule, ctas: u32, [records, partial_rows
         family: tiles.kernel.family,
         schedule,
         ctas,
-        cluster: 1,
+        cluster: 1 + u32::from(schedule.shares_loads),
         plan: PlanArgs::default(),
         workspace_bytes,
         clocks: 0.0,

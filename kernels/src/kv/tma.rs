@@ -3,7 +3,7 @@
 use fmha_params::attention::{Args, AttentionCall};
 use fmha_params::kv::tma::{KeyMaps, Maps, piece_rows};
 use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
-use fmha_params::pipeline::{Order, Work};
+use fmha_params::pipeline::Work;
 
 use super::dense::KeyPlace;
 use super::prefetch;
@@ -23,11 +23,12 @@ pub fn subtile_box(args: &Args, work: &Work, subtile: u32, slab: u32) -> [u32; 4
 
 /// How many CTAs share the loads of K and V, by TMA multicast.
 pub fn sharing_ctas(args: &Args) -> u32 {
-    if crate::VARIANT.family.shares_loads() && args.schedule.order == Order::CtaPairs { 2 } else { 1 }
+    if crate::VARIANT.family.shares_loads() && args.schedule.shares_loads { 2 } else { 1 }
 }
 
 /// Runs the tile scheduler in blocks of `keys`, tells the other roles of each tile, and loads its `subtiles` of Q.
-/// An early warp goes as far as the first tile, and only [`prefetch`]es for it.
+/// An early warp goes as far as the first tile, and only [`prefetch`]es for it. The other may find that tile before
+/// the rings are set up.
 pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     maps: &Maps,
     call: &impl AttentionCall,
@@ -35,19 +36,22 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     subtiles: u32,
     (mut works, mut queries): (Producer<SharedWork>, Producer<Tile<ROWS, DIM>>),
     mut throttle: Option<Throttle>,
-    scheduler_warp: ThisWarp,
+    (scheduler_warp, wait_for_rings): (ThisWarp, impl Fn()),
 ) {
     let args = call.args();
     Map::new(&maps.q).warm();
     if scheduler_warp.is_early && args.schedule.is_planned {
         return;
     }
-    let mut scheduler = scheduler_warp.start(call, keys);
+    let (mut scheduler, mut is_first) = (scheduler_warp.start(call, keys), true);
     loop {
         let work = scheduler.next(call, scheduler_warp);
         if scheduler_warp.is_early {
             prefetch_queries(maps, args, &work, subtiles, Tile::<ROWS, DIM>::SLABS);
             return prefetch::prefetch_keys(maps, args, &work);
+        }
+        if core::mem::take(&mut is_first) {
+            wait_for_rings();
         }
         // Every other role waits for this one, so one wait covers them all.
         pdl::wait();
@@ -284,12 +288,12 @@ impl<'a> BlockLoader<'a> {
     ) {
         let (schedule, slabs) = (&self.args.schedule, Tile::<KEYS, DIM>::SLABS);
         let source = |slab: u32| [(self.first_slab + slab) * SLAB_COLUMNS, place.token, head, place.outer];
+        let reuse = Reuse::of_keys(schedule.reads_keys_once);
         if cfg!(arch = "sm90") && slabs % 2 == 0 && sharing_ctas(self.args) > 1 {
             for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
-                map.load_for_pair(source(slab), tile.slab_row(slab, row), full);
+                map.load_for_pair(source(slab), tile.slab_row(slab, row), full, reuse);
             }
         } else {
-            let reuse = Reuse::of_keys(schedule.reads_keys_once);
             for slab in 0..slabs {
                 map.load(source(slab), tile.slab_row(slab, row), full, reuse);
             }

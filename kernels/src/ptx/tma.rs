@@ -75,14 +75,14 @@ impl Map {
     }
 
     /// Like [`load`](Self::load), to the same place and barrier in both CTAs of a pair.
-    pub fn load_for_pair(self, [x, y, z, w]: [u32; 4], to: u32, arrived: Barrier) {
+    pub fn load_for_pair(self, [x, y, z, w]: [u32; 4], to: u32, arrived: Barrier, reuse: Reuse) {
         // SAFETY: as for `load`.
         unsafe {
             ordered!(
-                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster \
-                 [{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+                "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster\
+                 .L2::cache_hint [{}], [{}, {{{}, {}, {}, {}}}], [{}], {}, {};",
                 in(reg32) to, in(reg64) self.0, in(reg32) x, in(reg32) y, in(reg32) z, in(reg32) w,
-                in(reg32) arrived.0, in(reg16) 0b11u16
+                in(reg32) arrived.0, in(reg16) 0b11u16, in(reg64) reuse as u64
             )
         }
     }

@@ -56,8 +56,10 @@ pub struct Schedule {
     /// Whether segments start at multiples of their size, and tiles are split nowhere else. A row's bits then do not
     /// depend on whether it is split, nor on the tile that it lies in.
     pub has_fixed_boundaries: bool,
-    /// Whether only one tile reads each key, so that L2 need not keep it.
+    /// Whether each key is read by one tile, or by several at once, so that L2 need not keep it.
     pub reads_keys_once: bool,
+    /// Whether the two CTAs of a cluster meet the same keys throughout, and each loads half of them for both.
+    pub shares_loads: bool,
 }
 
 /// Consecutive sequences that have the same tiles and splits. Each split of each tile is one *item* of work.

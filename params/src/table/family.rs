@@ -131,10 +131,10 @@ impl Family {
         matches!(self, Self::Sm80Sparse(_) | Self::Sm100Sparse(576, Form::REPEATED))
     }
 
-    /// Whether it can run in [`Order::CtaPairs`](crate::pipeline::Order::CtaPairs).
+    /// Whether two CTAs can [share their loads](crate::pipeline::Schedule::shares_loads).
     pub const fn shares_loads(self) -> bool {
         matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && tiling.qk_dim.div_ceil(64) % 2 == 0 && matches!(tiling.source, Source::Direct))
-            || matches!(self, Self::Sm90Mla(tiling) if tiling.qk_dim == 512)
+            || matches!(self, Self::Sm90Mla(_))
     }
 
     /// Whether it can run in [`Order::StreamK`](crate::pipeline::Order::StreamK). Three sub-tiles are never the choice

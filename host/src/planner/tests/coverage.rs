@@ -119,7 +119,7 @@ fn results<const N: u32>(launch: &Launch, device: &mut Device) -> Vec<Sum> {
         if !work.is_final() {
             assert_eq!(*owners.entry(work.partial).or_insert(cta), cta, "two CTAs use row {}", work.partial);
         }
-        if schedule.order == Order::CtaPairs {
+        if schedule.shares_loads {
             loads[cta as usize].push((work.blocks, work.kv_outer, work.kv_head));
         }
         let (mut sum, mut place) = (vec![work], work.partial);

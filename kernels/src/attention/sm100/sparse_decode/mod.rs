@@ -56,7 +56,7 @@ crate::entry!(|maps: &Maps, call: SparseArgs| {
         let pipelines = Pipelines::new();
         let (memory, ends) = (pipelines.memory(), (pipelines.works.producer(), pipelines.queries.producer()));
         match warp::index() {
-            0 => schedule_and_load_queries(maps, &call, KEYS, 1, ends, None, ThisWarp::ON_TIME),
+            0 => schedule_and_load_queries(maps, &call, KEYS, 1, ends, None, (ThisWarp::ON_TIME, || ())),
             // It shares a warp scheduler with the warp whose slab of V needs no dequantising.
             3 => warp::alone(|| mma::run(pipelines, memory)),
             _ => {}

@@ -30,6 +30,8 @@ pub type Rings = rings::Rings<QueryTile, Block, Block>;
 const _: () = assert!(rings::control_bytes(TILING) <= CONTROL_BYTES);
 
 crate::named_barriers! {
+    /// The rings are set up. All but the first warp wait for that.
+    STARTED[1]: 32 * (3 + TEAM);
     CONSUMERS[1]: 32 * TEAM;
 }
 

@@ -29,20 +29,21 @@ use crate::kv::rings::Arrivals;
 use crate::kv::tma::{BlockLoader, schedule_and_load_queries};
 use crate::pipeline::scheduler::ThisWarp;
 use crate::ptx::{cta, pdl, warp};
-use config::{KEYS, PLAN, REGISTERS, Rings, TEAM, TILING};
+use config::{KEYS, PLAN, REGISTERS, Rings, STARTED, TEAM, TILING};
 
 crate::entry!(|maps: &Maps, args: Args| {
     pdl::launch_dependents();
     let (rings, warp) = (|| Rings::new(&args, TILING, [PLAN.queries, PLAN.keys, PLAN.control], false), warp::index());
-    if cta::thread() == 0 {
+    if cta::thread() == 128 {
         rings().init(Arrivals { work_readers: TEAM + 2, queries: [1, TEAM], blocks: [1, TEAM] });
     }
-    cta::sync();
+    warp::sync();
 
     if warp < 4 {
         cta::release_registers::<{ REGISTERS[0] }>();
         load(maps, &args, rings(), warp);
     } else {
+        STARTED.sync();
         cta::claim_registers::<{ REGISTERS[1] }>();
         consumer::run(&args, rings(), warp - 4);
     }
@@ -52,8 +53,9 @@ crate::entry!(|maps: &Maps, args: Args| {
 fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     if warp < 2 {
         let ends = (rings.works.producer(), rings.queries.producer());
-        return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.throttle, ThisWarp { is_early: warp == 0 });
+        return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.throttle, (ThisWarp { is_early: warp == 0 }, || STARTED.sync()));
     }
+    STARTED.sync();
     let (loader, ring) = if warp == 2 {
         (BlockLoader::keys(maps, args, false).throttling(rings.throttle), rings.keys)
     } else {

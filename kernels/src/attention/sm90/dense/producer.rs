@@ -23,7 +23,7 @@ pub fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
         0 if HAS_SCHEDULER_WARP => load_all_queries(maps, args, rings),
         _ if warp == 0 || is_early => {
             let ends = (rings.works.producer(), rings.queries.producer());
-            schedule_and_load_queries(maps, args, KEYS, SUBTILES, ends, rings.throttle, ThisWarp { is_early })
+            schedule_and_load_queries(maps, args, KEYS, SUBTILES, ends, rings.throttle, (ThisWarp { is_early }, || ()))
         }
         1 | 2 if IS_CONVERTED => {}
         1 => BlockLoader::keys(maps, args, rings.keys_are_values)

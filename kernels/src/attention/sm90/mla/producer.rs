@@ -86,8 +86,7 @@ fn load_query(source: impl KvSource, work: &Work, filler: Filler) {
     }
 }
 
-/// An empty item after the last. The PV warpgroups look that far ahead for FP8 to dequantise, and a CTA must not exit
-/// while its peer may still give a stage back.
+/// An empty item after the last. The PV warpgroups look that far ahead for FP8 to dequantise.
 fn load_nothing(source: impl KvSource, filler: Filler) {
     for side in [Side::LEFT, Side::RIGHT] {
         let loaded = filler.acquire(side);

@@ -9,7 +9,7 @@ use super::config::{BOTH_PV_WARPS, Output, PV_WARPS, blocks_of, release, works};
 use super::mantissas::{self, Mantissas};
 use super::probs::{Probs, TileStats};
 use super::source::KvSource;
-use super::stage::{HAS_FIXED_PLACES, Side, Stage};
+use super::stage::{Side, Stage};
 use super::thread::Thread;
 use crate::epilogue::{OutputRow, normaliser, partial, staged, store_quad};
 use crate::kv::tma::subtile_box;
@@ -19,7 +19,7 @@ use crate::math::softmax::{RowStats, range};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::{self, Map};
 use crate::ptx::wgmma::{self, Accumulator};
-use crate::ptx::{mma, pin, shared, warp};
+use crate::ptx::{cluster, mma, pin, shared, warp};
 
 /// The whole role.
 pub fn run(source: impl KvSource, side: Side) {
@@ -73,11 +73,14 @@ pub fn run(source: impl KvSource, side: Side) {
         let work = works.wait();
         let blocks = blocks_of(work.buffer).len();
         tma::wait_for_stores();
-        // After the last tile a peer may have exited, and only five halves leave a loader waiting for this one.
-        if has_tile && (blocks != 0 || !HAS_FIXED_PLACES) {
+        if has_tile {
             stage.release(side, source.ctas());
         }
         if blocks == 0 {
+            // A CTA must not exit while its peer may still give a stage back.
+            if source.ctas() > 1 {
+                cluster::sync();
+            }
             return;
         }
         items = blocks * items_a_block + 1;
