@@ -41,16 +41,16 @@ pub struct Block {
 }
 
 impl SparseArgs {
-    /// The same call, if its tiles are whole and each is a sequence's one token with its lists, in a form from which
-    /// the compiler can tell that.
-    pub fn as_plain_decode(&self) -> Option<Self> {
+    /// The same call, if each of its tiles is a sequence's one token with its lists, in a form from which the compiler can
+    /// tell that. The tiles must be whole, unless they `may_split` evenly.
+    pub fn as_plain_decode(&self, may_split: bool) -> Option<Self> {
         let (Args { batch, schedule, .. }, mut call) = (self.args, Self { ratio: 0, ..*self });
         call.args.batch = Batch { cu_seqlens_q: 0, q_tokens: 1, ..batch };
-        let run = Run { token_tiles: 1, splits: 1, ..schedule.run };
+        let run = Run { token_tiles: 1, splits: if may_split { schedule.run.splits } else { 1 }, ..schedule.run };
         call.args.schedule =
             Schedule { order: Order::Static, run, is_planned: false, query_lens: Span::ALL, ..schedule };
-        let is_whole = (schedule.order == Order::Static) & (schedule.run.splits == 1) & !schedule.is_planned;
-        (self.is_listed() & is_whole & (batch.cu_seqlens_q == 0) & (batch.q_tokens == 1)).then_some(call)
+        let is_even = (schedule.order == Order::Static) & (schedule.run.splits == run.splits) & !schedule.is_planned;
+        (self.is_listed() & is_even & (batch.cu_seqlens_q == 0) & (batch.q_tokens == 1)).then_some(call)
     }
 
     /// One of the pools.

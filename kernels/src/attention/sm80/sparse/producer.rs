@@ -26,7 +26,11 @@ pub fn run(call: &SparseArgs, rings: Rings, member: u32) {
     let mut copier = Copier::new(call, member);
     let row = copier.own_key();
     loop {
-        let work = scheduler.next(call, ThisWarp::ON_TIME);
+        // Every instruction before the first copy counts, and a plain decode needs a fraction of the others'.
+        let work = match call.as_plain_decode(true) {
+            Some(call) => scheduler.next(&call, ThisWarp::ON_TIME),
+            None => scheduler.next(call, ThisWarp::ON_TIME),
+        };
         // Every other role waits for this one, so one wait covers them all.
         pdl::wait();
         // This lane's row of the round that starts with block `first`.

@@ -16,7 +16,7 @@ use crate::ptx::{cluster, grid, shared, warp};
 /// Finds the first tile of a plain decode while the barriers are set up. Every instruction before the first copy
 /// counts, and this way has a fraction of the others'.
 pub fn begin(call: &SparseArgs, rings: Rings) {
-    if let Some(call) = call.as_plain_decode() {
+    if let Some(call) = call.as_plain_decode(false) {
         rings.works.held_at(0).buffer.write(step(&call, start(&call)));
     }
 }
@@ -24,7 +24,7 @@ pub fn begin(call: &SparseArgs, rings: Rings) {
 /// Publishes the next tile, which may be the first.
 pub fn publish(call: &SparseArgs, works: &mut Producer<SharedWork>, is_first: bool) {
     let (slot, published) = works.acquire();
-    if !(is_first && call.as_plain_decode().is_some()) {
+    if !(is_first && call.as_plain_decode(false).is_some()) {
         slot.write(step(call, if is_first { start(call) } else { progress().resume(KEYS, place()) }));
     }
     published.arrive_if(warp::lane() == 0);

@@ -44,7 +44,7 @@ impl KvSource for Sparse<'_> {
     }
 
     fn as_plain_decode(self) -> Option<SparseArgs> {
-        self.call.as_plain_decode()
+        self.call.as_plain_decode(true)
     }
 
     fn load(self, work: SharedWork, index: u32, filler: Filler) {
