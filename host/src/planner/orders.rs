@@ -1,6 +1,6 @@
 //! The ways in which one kernel's tiles can be split along their keys (split-KV) and dealt to CTAs.
 
-use fmha_params::Span;
+use fmha_params::{Divisor, Span};
 use fmha_params::attention::sm90::sparse_decode::MOST_CTAS;
 use fmha_params::ops::plan::{FEW_QUERIES, PlanArgs};
 use fmha_params::pipeline::{Order, Run, Schedule, StreamK, Workspace};
@@ -153,6 +153,7 @@ fn stream_k(tiles: &Tiles) -> Option<Pass> {
     .map(|clocks| (clocks / block * f64::from(StreamK::BLOCK)).round() as u32);
     schedule.order = Order::StreamK;
     schedule.stream_k = StreamK { columns, rounds, shares, tile_cost, least_cost, split_cost };
+    schedule.by.columns = Divisor::new(columns);
     if let Family::Sm90Mla(_) = tiles.kernel.family {
         // Its keys would push its large partials out of L2.
         let in_group = schedule.group / schedule.tile_heads;

@@ -1,9 +1,9 @@
 //! How one kernel cuts a call into tiles, and how many blocks of keys those may have.
 
-use fmha_params::Span;
+use fmha_params::{Divisor, Span};
 use fmha_params::kv::tma::run_rows;
 use fmha_params::ops::plan::FEW_QUERIES;
-use fmha_params::pipeline::Schedule;
+use fmha_params::pipeline::{Divisors, Schedule};
 
 use super::kernel::Kernel;
 use crate::DType;
@@ -150,7 +150,13 @@ pub(super) fn pack_gqa(problem: &Problem, kernel: Kernel, tokens: u32) -> Schedu
         // A token's list is its own.
         let subtile_tokens = if problem.keys.are_listed() { 1 } else { kernel.subtile_rows / tile_heads };
         let (tile_tokens, head_tiles) = (subtile_tokens * kernel.subtiles, heads / tile_heads);
-        Schedule { group, tile_heads, subtile_tokens, tile_tokens, head_tiles, ..Schedule::default() }
+        let by = Divisors {
+            group: Divisor::new(group),
+            tile_heads: Divisor::new(tile_heads),
+            tile_tokens: Divisor::new(tile_tokens),
+            columns: Divisor::new(head_tiles),
+        };
+        Schedule { group, tile_heads, subtile_tokens, tile_tokens, head_tiles, by, ..Schedule::default() }
     };
     let tiles = |packing: &Schedule| u64::from(packing.head_tiles) * u64::from(tokens.div_ceil(packing.tile_tokens));
     let divisors = (2..=group.min(kernel.subtile_rows)).filter(|count| group.is_multiple_of(*count));

@@ -116,7 +116,7 @@ fn combine<const N: usize>(
         let [row, first_column] = layout.place(turn + portion.offset);
         let column = |four: usize| first_column + four as u32 * layout.stride();
         let (exists, row) = (portion.stores & (row < rows), row.min(rows - 1));
-        let (token, head) = divide(row, schedule.tile_heads);
+        let [token, head] = schedule.by.tile_heads.divide(row);
         let outputs = from_here(&args.outputs, [tile.place[0], tile.place[1] + token, tile.place[2] + head]);
         let partial = |index: u32| schedule.workspace.row_at(tile.first_row(portion.partials.start + index) + row);
         let stride = schedule.workspace.row_at(tile.stride) - schedule.workspace.row_at(0);

@@ -7,7 +7,7 @@ use crate::math::score_mod::ScoreMod;
 use crate::math::softmax::Units;
 use crate::pipeline::{Batch, Call, Schedule, TokenTile, Work};
 use crate::tensor::{Memory, Rows};
-use crate::{MAX_KEYS, Span, divide};
+use crate::{MAX_KEYS, Span};
 
 /// The argument of an attention kernel and of the combine kernel that may follow it.
 #[repr(C)]
@@ -69,7 +69,7 @@ impl Call for Args {
             sum: Work::NO_SUM,
             kv_outer: if self.batch.cu_seqlens_k == 0 { tile.sequence } else { 0 },
             key_offset: stored.start,
-            kv_head: divide(head, self.schedule.group).0,
+            kv_head: self.schedule.by.group.divide(head)[0],
         }
     }
 }

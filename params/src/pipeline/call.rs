@@ -90,7 +90,7 @@ impl TokenTile {
 
     /// How many token tiles such a sequence has.
     pub fn count(&self, schedule: &Schedule) -> u32 {
-        divide(self.tokens.len() + schedule.tile_tokens - 1, schedule.tile_tokens).0
+        schedule.by.tile_tokens.divide(self.tokens.len().saturating_sub(1))[0] + self.tokens.len().min(1)
     }
 
     /// Its index in the outer dimension of `q`.

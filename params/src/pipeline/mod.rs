@@ -10,7 +10,7 @@ mod workspace;
 
 pub use batch::Batch;
 pub use call::{Call, TokenTile};
-pub use schedule::{Order, Row, Run, Schedule, StreamK};
+pub use schedule::{Divisors, Order, Row, Run, Schedule, StreamK};
 pub use scheduler::{Progress, TileScheduler, Warp};
 pub use work::Work;
 pub use workspace::{Header, Queue, SplitTile, Workspace};

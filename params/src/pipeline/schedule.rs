@@ -5,7 +5,7 @@
 //! workspace, and the combine kernel merges them.
 
 use super::workspace::Workspace;
-use crate::{Span, divide};
+use crate::{Divisor, Span, divide};
 
 /// How tiles are dealt to the persistent CTAs.
 #[repr(u32)]
@@ -60,6 +60,22 @@ pub struct Schedule {
     pub reads_keys_once: bool,
     /// Whether the two CTAs of a cluster meet the same keys throughout, and each loads half of them for both.
     pub shares_loads: bool,
+    /// Some of the fields above again.
+    pub by: Divisors,
+}
+
+/// What a CTA divides by on its way to its first load and its last store. A plain division takes a hundred clocks.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Divisors {
+    /// [`Schedule::group`].
+    pub group: Divisor,
+    /// [`Schedule::tile_heads`].
+    pub tile_heads: Divisor,
+    /// [`Schedule::tile_tokens`].
+    pub tile_tokens: Divisor,
+    /// [`StreamK::columns`] or, in any other order, [`Schedule::head_tiles`].
+    pub columns: Divisor,
 }
 
 /// Consecutive sequences that have the same tiles and splits. Each split of each tile is one *item* of work.
@@ -155,7 +171,7 @@ pub struct Row {
 impl Row {
     /// Row `row` of a `subtile`.
     pub fn new(schedule: &Schedule, subtile: u32, row: u32) -> Self {
-        let (token, head) = divide(row, schedule.tile_heads);
+        let [token, head] = schedule.by.tile_heads.divide(row);
         let is_padding = token >= schedule.subtile_tokens;
         Self { token: if is_padding { schedule.tile_tokens } else { subtile * schedule.subtile_tokens + token }, head }
     }

@@ -105,7 +105,7 @@ impl Launch {
         mut visit: impl FnMut(u32, Work) -> ControlFlow<()>,
     ) -> Vec<f64> {
         let ctas = self.pass.ctas / self.sharing();
-        let plain = self.call.as_plain_decode().filter(|_| matches!(self.pass.family, Family::Sm90SparseDecode(_)));
+        let plain = self.call.as_plain_decode(!matches!(self.pass.family, Family::Sm90SparseDecode(_)));
         let (mut schedulers, mut ends) = (vec![None; ctas as usize], vec![0.0f64; ctas as usize]);
         let mut free: BinaryHeap<_> = (0..ctas).map(|cta| Reverse((0, cta))).collect();
         while let Some(Reverse((_, cta))) = free.pop() {

@@ -46,7 +46,8 @@ pub fn find(state: &mut State, call: &impl Call, warp: impl Warp) -> Found {
     let later_items = run.end - state.at.index - 1;
     let (later_tiles, later_splits) = if run.splits > 1 { divide(later_items, run.splits) } else { (later_items, 0) };
     let (token_tile, column) = place(schedule, &run, later_tiles);
-    let (sequence, head_tile) = divide(column, schedule.head_tiles);
+    // Only a garbled workspace gives a larger one.
+    let [sequence, head_tile] = schedule.by.columns.divide(column & i32::MAX as u32);
 
     let all = TokenTile::all(call, run.sequences.start.wrapping_add(sequence), warp);
     // A sequence may have more queries than the caller promised. Its items then take the further tiles in turn.

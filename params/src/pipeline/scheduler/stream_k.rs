@@ -14,7 +14,7 @@ use crate::{Span, divide};
 
 /// Measures all sequences, chooses the length of a share, and comes near the start of this CTA's.
 pub fn start<W: Warp>(state: &mut State, call: &impl Call, warp: W) {
-    let StreamK { columns, shares, split_cost, .. } = call.schedule().stream_k;
+    let StreamK { shares, split_cost, .. } = call.schedule().stream_k;
     let each = call.sequences().div_ceil(W::LANES);
     let (mut own, mut longest, mut index) = (0u32, 0, 0);
     while index < each {
@@ -32,7 +32,7 @@ pub fn start<W: Warp>(state: &mut State, call: &impl Call, warp: W) {
     let share = if is_even & (whole != 0) & (whole <= even + split_cost) { whole } else { even };
 
     let at = &mut state.at;
-    at.position = divide(state.cta, columns).0.saturating_mul(share);
+    at.position = call.schedule().by.columns.divide(state.cta)[0].saturating_mul(share);
     (at.share, at.end) = (share, total.min(at.position.saturating_add(share)));
     let is_passed = through <= at.position;
     at.index = warp.sum(u32::from(is_passed)) * each;
@@ -43,7 +43,7 @@ pub fn start<W: Warp>(state: &mut State, call: &impl Call, warp: W) {
 pub fn find(state: &mut State, call: &impl Call, warp: impl Warp) -> Found {
     let (schedule, cta) = (call.schedule(), state.cta);
     let (StreamK { columns, rounds, tile_cost, split_cost, .. }, workspace) = (schedule.stream_k, &schedule.workspace);
-    let (own_share, column) = divide(cta, columns);
+    let [own_share, column] = schedule.by.columns.divide(cta);
     let is_first = state.at.position == own_share.saturating_mul(state.at.share);
     let cost = seek(state, call, warp);
     if cost == 0 {
