@@ -202,6 +202,10 @@ typedef struct FmhaAttention {
     // Skips the plan kernel, for layers after the first. The workspace's last run must have had the same description
     // but for this field, and the same lengths; if not, the results are wrong.
     bool reuse_schedule;
+    // With a `head_dim` of 576: `q` has the 512 latent channels, and `q_rope` the 64 rotary ones.
+    bool q_rope;
+    // The same for `k` and `k_rope`. It needs `k_as_v`.
+    bool k_rope;
 } FmhaAttention;
 
 // Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.
@@ -250,6 +254,8 @@ typedef struct FmhaAppend {
     bool no_pow2_scale;
     // Whether `slots` holds `int64_t`, and not `int32_t` or `uint32_t`. One outside the cache is skipped.
     bool i64_slots;
+    // With a `head_dim` of 576 and `k_as_v`: `new_k_rope` and `k_rope` have the last 64 channels.
+    bool k_rope;
 } FmhaAppend;
 
 // Takes `x` [tokens, heads, head_dim] through `transform` at `positions`, into `out`, which may be `x`.

@@ -145,6 +145,10 @@ pub struct FmhaAttention {
     /// Skips the plan kernel, for layers after the first. The workspace's last run must have had the same description
     /// but for this field, and the same lengths; if not, the results are wrong.
     pub reuse_schedule: bool,
+    /// With a `head_dim` of 576: `q` has the 512 latent channels, and `q_rope` the 64 rotary ones.
+    pub q_rope: bool,
+    /// The same for `k` and `k_rope`. It needs `k_as_v`.
+    pub k_rope: bool,
 }
 
 /// Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.
@@ -182,6 +186,8 @@ pub struct FmhaAppend {
     pub no_pow2_scale: bool,
     /// Whether `slots` holds `int64_t`, and not `int32_t` or `uint32_t`. One outside the cache is skipped.
     pub i64_slots: bool,
+    /// With a `head_dim` of 576 and `k_as_v`: `new_k_rope` and `k_rope` have the last 64 channels.
+    pub k_rope: bool,
 }
 
 /// An RMS norm, RoPE on the last 64 channels, and perhaps the Hadamard rotation, as the Rust `RowTransform` documents them.

@@ -56,6 +56,8 @@ impl FmhaAttention {
             .v_dim(given(self.v_dim).unwrap_or(default.v_dim))
             .kv_lens(self.kv_lens)
             .k_as_v(self.k_as_v || sparse)
+            .q_rope(self.q_rope)
+            .k_rope(self.k_rope)
             .transposed_v(self.transposed_v)
             .format(if sparse { Format::Plain } else { format(self.cache.format)? })
             .mask(self.visible()?)
@@ -145,6 +147,7 @@ impl FmhaAppend {
         Ok(default
             .v_dim(given(self.v_dim).unwrap_or(default.v_dim))
             .k_as_v(self.k_as_v)
+            .k_rope(self.k_rope)
             .format(format(self.format)?)
             .slots_dtype(if self.i64_slots { DType::I64 } else { DType::I32 })
             .transform(given(self.transform).map(FmhaRowTransform::steps).transpose()?)

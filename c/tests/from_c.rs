@@ -50,6 +50,11 @@ fn rows_are_normalised_rotated_appended_and_compressed() {
 }
 
 #[test]
+fn caches_are_taken_as_servers_keep_them() {
+    run("caches", &["sim90"]);
+}
+
+#[test]
 fn descriptions_of_older_and_newer_headers_work() {
     run("sizes", &["sim90"]);
 }

@@ -5,10 +5,10 @@ use fmha_params::ops::append::AppendArgs;
 use fmha_params::ops::row_grid::RowGrid;
 use fmha_params::table::Family;
 
-use crate::Operand::{K, KScale, NewK, NewV, Positions, Slots, V, VScale};
+use crate::Operand::{self, K, KRope, KScale, NewK, NewKRope, NewV, Positions, Slots, V, VScale};
 use crate::error::require;
 use crate::lowering::{Lowering, OneLaunch, Operation, Target, operation_methods};
-use crate::problem::{check_dtype, check_format, check_head_dims, check_heads};
+use crate::problem::{ROPE_DIM, check_dtype, check_format, check_head_dims, check_heads, check_rope, dim_beside};
 use crate::rows::{self, RowLaunch};
 use crate::setters::setters;
 use crate::tensors::Operands;
@@ -22,6 +22,7 @@ use crate::{Arch, DType, Format, Layout, Result, RowTransform, limits};
 /// | `slots` | `[tokens]`, i32 or [i64](Self::slots_dtype()): `page * page_size + row`. One outside the cache is skipped |
 /// | `k`, `v`, written | `[pages, page_size, kv_heads, dim]`, or the bytes of a row in place of `dim` |
 /// | `k_scale`, `v_scale` | `[kv_heads]`, f32, for [`Format::Fp8`]: values are divided by them, and saturate |
+/// | `new_k_rope`, and `k_rope`, written, with [`k_rope`](Self::k_rope()) | as `new_k` and `k`, with 64 channels |
 /// | `positions`, with a [`transform`](Self::transform()) | `[tokens]`, i32 |
 ///
 /// Strides give head-major pages. K and V may interleave in one buffer, through
@@ -48,6 +49,8 @@ pub struct Append {
     pub v_dim: usize,
     /// Whether there is no V.
     pub k_as_v: bool,
+    /// Whether the rotary channels have tensors of their own.
+    pub k_rope: bool,
     /// The format of the cache.
     pub format: Format,
     /// The type of `slots`.
@@ -73,6 +76,7 @@ impl Append {
             page_size,
             v_dim,
             k_as_v: false,
+            k_rope: false,
             format: Format::Plain,
             slots_dtype: DType::I32,
             transform: None,
@@ -86,6 +90,10 @@ impl Append {
         v_dim: usize,
         /// Appends to `k` alone. A pool of records always does.
         k_as_v: bool,
+        /// Of 576 channels, `new_k` and `k` hold the 512 latent ones, and `new_k_rope` and `k_rope` the 64 rotary ones, as
+        /// for [`Problem::k_rope`](crate::Problem::k_rope()). It needs `k_as_v`, and goes with no records or transform.
+        #[doc(alias("MLA", "concat_and_cache_mla"))]
+        k_rope: bool,
         /// The format of the cache. A pool of records has one head.
         format: Format,
         /// The type of `slots`: i32, which is the default, or i64. All 64 bits count: none outside the cache wraps into it.
@@ -102,8 +110,17 @@ impl Append {
 
     operation_methods!();
 
-    pub(crate) fn has_v(&self) -> bool {
+    fn has_v(&self) -> bool {
         !self.k_as_v && self.format.record().is_none()
+    }
+
+    /// The new rows, the cache and the scale of K and of the second cache, each with its channels. An absent one has 0.
+    pub(crate) fn caches(&self) -> [([Operand; 3], usize); 2] {
+        let second = match self.k_rope {
+            true => ([NewKRope, KRope, KScale], ROPE_DIM),
+            false => ([NewV, V, VScale], if self.has_v() { self.v_dim } else { 0 }),
+        };
+        [([NewK, K, KScale], dim_beside(self.k_rope, self.head_dim)), second]
     }
 
     /// As a launch of the kernel that has the norm, RoPE and the encoders of all records.
@@ -123,6 +140,9 @@ impl Operation for Append {
         check_heads(kv_heads)?;
         check_head_dims(head_dim, v_dim)?;
         check_format(format, dtype, head_dim)?;
+        check_rope(false, self.k_rope, head_dim, self.k_as_v)?;
+        let is_plain = format.record().is_none() && self.transform.is_none();
+        require(!self.k_rope || is_plain, "k_rope goes with no records, norm or RoPE")?;
         require(format.record().is_none() || kv_heads == 1, "a pool of records has one head")?;
         rows::check_pow2_scale(self.pow2_scale, format.is_index_key())?;
         require(
@@ -143,11 +163,12 @@ impl Operation for Append {
             layouts.extend(transform.checked_layouts(head_dim)?);
             layouts.push(Layout::packed(Positions, DType::I32, &[tokens]));
         }
-        let values = self.has_v().then_some((NewV, V, VScale, v_dim));
-        for (new, cache, scale, dim) in [(NewK, K, KScale, head_dim)].into_iter().chain(values) {
+        for ([new, cache, scale], dim) in self.caches().into_iter().filter(|&(_, dim)| dim > 0) {
             layouts.push(Layout::vectors(new, dtype, &[tokens, kv_heads, dim]));
             layouts.push(Layout::cache(cache, format, dtype, &[pages, page_size, kv_heads, dim]).written());
-            layouts.extend((format == Format::Fp8).then(|| Layout::packed(scale, DType::F32, &[kv_heads])));
+            layouts.extend(
+                (format == Format::Fp8 && cache != KRope).then(|| Layout::packed(scale, DType::F32, &[kv_heads])),
+            );
         }
         Ok(layouts)
     }
@@ -168,16 +189,16 @@ impl Operation for Append {
         // The limits keep these within 32 bits.
         let [tokens, heads, pages, page_size] =
             [self.tokens, self.kv_heads, self.pages, self.page_size].map(|size| size as u32);
-        let [k_dim, v_dim] = [self.head_dim, if self.has_v() { self.v_dim } else { 0 }].map(|dim| dim as u32);
-        let grid = RowGrid::new(tokens, heads, k_dim);
+        let parts = self.caches();
+        let grid = RowGrid::new(tokens, heads, parts[0].1 as u32);
         let arguments = move |tensors: &Operands| {
-            let caches = [(K, KScale, k_dim), (V, VScale, v_dim)].map(|(cache, scale, dim)| kv::Operand {
+            let caches = parts.map(|([_, cache, scale], dim)| kv::Operand {
                 rows: tensors[cache].rows(),
                 scale: tensors[scale].per_head(),
-                dim,
+                dim: dim as u32,
                 storage,
             });
-            let new = [NewK, NewV].map(|operand| tensors[operand].flat_rows());
+            let new = parts.map(|([new, ..], _)| tensors[new].flat_rows());
             AppendArgs { new, caches, slots: rows::slot_list(&tensors[Slots]), grid, page_size, pages }
         };
         Ok(Box::new(OneLaunch { variant: target.variant(Family::Append, self.dtype), ctas: grid.ctas(), arguments }))

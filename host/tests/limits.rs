@@ -65,7 +65,7 @@ fn keys() -> impl Strategy<Value = (Keys, Mask)> {
 
 /// Mostly valid in all but its sizes.
 fn problem() -> impl Strategy<Value = Problem> {
-    const OPTIONS: [fn(Problem) -> Problem; 11] = [
+    const OPTIONS: [fn(Problem) -> Problem; 12] = [
         |problem| problem.kv_heads(1),
         |problem| problem.batch_invariant(true),
         |problem| problem.k_as_v(true),
@@ -77,8 +77,9 @@ fn problem() -> impl Strategy<Value = Problem> {
         |problem| problem.inverse_rope(limits::INDEX),
         |problem| problem.clear_padding(matches!(problem.queries, Queries::Ragged { .. })),
         |problem| problem.max_sms(problem.heads),
+        |problem| problem.q_rope(problem.head_dim == 576).k_rope(problem.head_dim == 576 && problem.k_as_v),
     ];
-    let chosen = [0.5, 0.5, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.2, 0.2].map(proptest::bool::weighted);
+    let chosen = [0.5, 0.5, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.2, 0.2, 0.5].map(proptest::bool::weighted);
     let (heads, splits) = (prop_oneof![1..=128_usize, size()], proptest::option::weighted(0.2, size()));
     (queries(), keys(), heads, dim(), splits, chosen).prop_map(|(queries, (keys, mask), heads, dim, splits, chosen)| {
         let problem = Problem::new(DType::Bf16, heads, dim, queries, keys).mask(mask).splits(splits);

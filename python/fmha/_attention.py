@@ -92,6 +92,8 @@ def attention(
         out: Receives the result, which is shaped like `q` with the last dimension of `v`.
         max_seqlen_q, max_seqlen_k: A promise that no ragged sequence is longer, which can choose a faster kernel.
         k_scale, v_scale: f32 `[kv_heads]`: the factors of a `float8_e4m3fn` cache.
+        q_rope, k_rope: MLA's 64 rotary channels, beside a `q` or a `k` that has only the 512 latent ones. `dim` is then
+            576. `k_rope` has the type of `k`, and goes with no `v`.
         n_comp, swa_len, sink_bias: The segmented mask, as in `fmha.dsv4`. `n_comp` selects it.
         unnormalised: Returns an `Unnormalised`.
         row_max: Shaped like `lse`; receives each row's largest score.
@@ -103,7 +105,8 @@ def attention(
     """
     require_tensor("q", q)
     _refuse_unknown("attention", options, _ATTENTION_KEYWORDS)
-    q, k, v = autocast((q, k, v), (None if options.get("kv_lens") is None else k, options.get("out")))
+    inputs, cache = (q, k, v, options.get("q_rope"), options.get("k_rope")), options.get("kv_lens") is not None
+    q, k, v, options["q_rope"], options["k_rope"] = autocast(inputs, (k if cache else None, options.get("out")))
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "unnormalised": unnormalised, **options}
     if (band := arguments.pop("band", None)) is not None:
         arguments["band_left"], arguments["band_right"] = band

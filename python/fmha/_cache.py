@@ -9,8 +9,9 @@ from ._operation import TENSOR, Operation, Tensors
 APPEND = Operation(
     "append",
     "new_k new_v slots k_scale v_scale k v arch",
-    "k v",
-    {"arch": str | None, "positions": TENSOR, "rope_table": TENSOR, **TRANSFORM_KINDS, "interleaved": bool},
+    "k v k_rope",
+    {"arch": str | None, "positions": TENSOR, "rope_table": TENSOR, **TRANSFORM_KINDS, "interleaved": bool}
+    | {"k_rope": TENSOR, "new_k_rope": TENSOR},
 )
 
 
@@ -21,6 +22,8 @@ def append(
     *,
     v: Tensor | None = None,
     new_v: Tensor | None = None,
+    k_rope: Tensor | None = None,
+    new_k_rope: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     positions: Tensor | None = None,
@@ -39,6 +42,8 @@ def append(
             `[pages, page_size, 1, record]`, with records of 584, 656, 528, 288, 132 or 68. `k` and `v` may be
             head-major, and views that interleave in one tensor.
         new_k, new_v: `[tokens, kv_heads, dim]`, 16-bit.
+        k_rope, new_k_rope: In place of `v` and `new_v`: MLA's 64 rotary channels, beside 512 latent ones in `k` and
+            `new_k`. They share `k_scale`.
         slots: i32, u32 or i64 `[tokens]`: `page * page_size + row`. One outside the cache is skipped.
         k_scale, v_scale: f32 `[kv_heads]`, for a `float8_e4m3fn` cache: values are divided by them, and saturate.
         positions: i32 `[tokens]`. With them the rows first take the steps of `norm_rope`, in the same launch. The rows
@@ -48,10 +53,10 @@ def append(
         interleaved: Puts the scales of a record of 528 or 288 bytes right after its codes, and not after the page's.
         arch: As for `attention`.
     """
-    new_k, new_v = autocast((new_k, new_v), (k,))
+    new_k, new_v, new_k_rope = autocast((new_k, new_v, new_k_rope), (k,))
     tensors: Tensors = {
         "new_k": new_k, "new_v": new_v, "slots": slots, "k_scale": k_scale, "v_scale": v_scale, "k": k, "v": v,
-        "positions": positions, "rope_table": rope_table, "weight": weight,
+        "positions": positions, "rope_table": rope_table, "weight": weight, "k_rope": k_rope, "new_k_rope": new_k_rope,
     }  # fmt: skip
     options = {
         "eps": None if positions is None and eps == EPS else eps, "hadamard": hadamard,

@@ -55,6 +55,8 @@ class AttentionKeywords(SharedKeywords, total=False):
     max_seqlen_k: int | None
     k_scale: Tensor | None
     v_scale: Tensor | None
+    q_rope: Tensor | None
+    k_rope: Tensor | None
 
 
 class SparseKeywords(SharedKeywords, total=False):

@@ -24,6 +24,8 @@ pub fn attention(shapes: &Shapes, options: &mut Options) -> Result<Problem> {
         .kv_heads(kv_heads)
         .kv_lens(shapes.has(KvLens))
         .k_as_v(!shapes.has(V))
+        .q_rope(shapes.has(QRope))
+        .k_rope(shapes.has(KRope))
         .transposed_v(transposed_v)
         .format(shapes.format_for(K, problem.head_dim)?)
         .mask(mask(options)?))
@@ -60,7 +62,7 @@ pub fn merge(shapes: &Shapes, options: &mut Options) -> Result<Merge> {
 }
 
 pub fn index_topk(shapes: &Shapes, options: &mut Options) -> Result<fmha::IndexTopk> {
-    let (queries, heads, _) = queries(shapes, options.count("max_seqlen_q")?)?;
+    let (queries, heads) = queries(shapes, options.count("max_seqlen_q")?)?;
     let topk = options.count("topk")?.ok_or_else(|| invalid("topk is missing"))?;
     let index = fmha::IndexTopk::new(shapes.format(K)?, heads, queries, keys(shapes, None)?.0, topk);
     Ok(index
@@ -75,8 +77,8 @@ pub const PAGED: [&str; 4] = ["pages", "page_size", "kv_heads", "dim"];
 
 /// What dense and sparse attention share.
 fn problem(shapes: &Shapes, keys: Keys, options: &mut Options) -> Result<Problem> {
-    let (queries, heads, dim) = queries(shapes, options.count("max_seqlen_q")?)?;
-    let problem = Problem::new(shapes.dtype(Q)?, heads, dim, queries, keys);
+    let (queries, heads) = queries(shapes, options.count("max_seqlen_q")?)?;
+    let problem = Problem::new(shapes.dtype(Q)?, heads, shapes.head_dim(Q, QRope)?, queries, keys);
     let unnormalised = options.flag("unnormalised")?;
     Ok(problem
         .scale(options.value("scale")?.unwrap_or(problem.scale))
@@ -92,17 +94,17 @@ fn problem(shapes: &Shapes, keys: Keys, options: &mut Options) -> Result<Problem
         .arch(options.arch()?))
 }
 
-/// The queries, their heads and their channels.
-fn queries(shapes: &Shapes, max_len: Option<usize>) -> Result<(Queries, usize, usize)> {
+/// The queries, and their heads.
+fn queries(shapes: &Shapes, max_len: Option<usize>) -> Result<(Queries, usize)> {
     if shapes.has(CuSeqlensQ) {
-        let [total, heads, dim] = shapes.dims(Q, ["total", "heads", "dim"])?;
+        let [total, heads, _] = shapes.dims(Q, ["total", "heads", "dim"])?;
         let [offsets] = shapes.dims(CuSeqlensQ, ["batch + 1"])?;
-        Ok((Queries::Ragged { batch: offsets.saturating_sub(1), total, max_len: max_len.unwrap_or(total) }, heads, dim))
+        Ok((Queries::Ragged { batch: offsets.saturating_sub(1), total, max_len: max_len.unwrap_or(total) }, heads))
     } else if max_len.is_some() {
         Err(invalid("max_seqlen_q goes with cu_seqlens_q"))
     } else {
-        let [batch, len, heads, dim] = shapes.dims(Q, ["batch", "tokens", "heads", "dim"])?;
-        Ok((Queries::Dense { batch, len }, heads, dim))
+        let [batch, len, heads, _] = shapes.dims(Q, ["batch", "tokens", "heads", "dim"])?;
+        Ok((Queries::Dense { batch, len }, heads))
     }
 }
 

@@ -27,7 +27,8 @@ pub fn norm_rope(shapes: &Shapes, options: &mut Options) -> Result<NormRope> {
 }
 
 pub fn append(shapes: &Shapes, options: &mut Options) -> Result<Append> {
-    let [tokens, kv_heads, dim] = shapes.dims(NewK, ["tokens", "kv_heads", "dim"])?;
+    let [tokens, kv_heads, _] = shapes.dims(NewK, ["tokens", "kv_heads", "dim"])?;
+    let dim = shapes.head_dim(NewK, NewKRope)?;
     let [pages, page_size, ..] = shapes.dims(K, PAGED)?;
     let mut append = Append::new(shapes.dtype(NewK)?, tokens, kv_heads, dim, pages, page_size);
     append.slots_dtype = shapes.dtype_among(Slots, &[DType::I32, DType::I64])?;
@@ -45,6 +46,7 @@ pub fn append(shapes: &Shapes, options: &mut Options) -> Result<Append> {
     }
     Ok(append
         .k_as_v(!shapes.has(NewV) && !shapes.has(V))
+        .k_rope(shapes.has(NewKRope))
         .format(format(shapes, K, dim, options)?)
         .pow2_scale(!options.flag("no_pow2_scale")?)
         .arch(options.arch()?))

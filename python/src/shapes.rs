@@ -70,6 +70,11 @@ impl Shapes {
         Ok(self.get(operand)?.shape.last().copied().unwrap_or(1))
     }
 
+    /// The channels of a tensor and of that of its `rope`, if there is one.
+    pub fn head_dim(&self, operand: Operand, rope: Operand) -> Result<usize> {
+        Ok(self.last_dim(operand)?.saturating_add(self.last_dim(rope).unwrap_or(0)))
+    }
+
     /// The type of a tensor that must have a 16-bit one.
     pub fn dtype(&self, operand: Operand) -> Result<DType> {
         self.dtype_among(operand, &[DType::Bf16, DType::F16])

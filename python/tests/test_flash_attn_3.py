@@ -53,14 +53,25 @@ def test_an_mla_cache_is_used_in_place(leftpad):
     check(out, expected(q, cache[:, leftpad:7], cache[:, leftpad:7, :, :512]))
 
 
-def test_an_mla_cache_in_two_tensors_is_refused_unwritten():
-    q, new, (a, b) = normal(1, 1, 2, 576), normal(1, 1, 1, 576), normal(2, 1, 8, 1, 576)
-    before = a.clone()
-    with pytest.raises(NotImplementedError, match="`qv` over a cache"):
-        fa3.flash_attn_with_kvcache(
-            q[..., 512:], a[..., 512:], b[..., :512], new[..., 512:], new[..., :512], q[..., :512], cache_seqlens=6
+@pytest.mark.parametrize("leftpad", [None, 3])
+def test_an_mla_cache_in_two_tensors_is_used_in_place(leftpad):
+    qv, new_v, v = normal(1, 1, 2, 512), normal(1, 1, 1, 512), normal(1, 8, 1, 512)
+    q, new_k, k = normal(1, 1, 2, 64), normal(1, 1, 1, 64), normal(1, 8, 1, 64)
+    with no_copy_of(v), no_copy_of(k), no_copy_of(q):
+        out = fa3.flash_attn_with_kvcache(
+            q, k, v, new_k, new_v, qv, cache_seqlens=6, cache_leftpad=leftpad and ints([leftpad])
         )
-    assert torch.equal(a, before)
+    assert torch.equal(k[:, 6:7], new_k)
+    assert torch.equal(v[:, 6:7], new_v)
+    check(out, expected(torch.cat([q, qv], -1), torch.cat([k, v], -1)[:, leftpad:7], v[:, leftpad:7]))
+
+
+@pytest.mark.parametrize("v_dim", [256, 512])
+def test_qv_with_a_cache_and_with_unused_queries(v_dim):
+    q, k, v, qv = normal(1, 3, 2, 64), normal(1, 8, 1, 64), normal(1, 8, 1, v_dim), normal(1, 3, 2, v_dim)
+    due = expected(torch.cat([q, qv], -1), torch.cat([k, v], -1), v)
+    check(fa3.flash_attn_with_kvcache(q, k, v, qv=qv), due)
+    check(fa3.flash_attn_varlen_func(q, k, v, None, None, 3, 8, seqused_q=ints([2]), qv=qv)[:, :2], due[:, :2])
 
 
 @pytest.mark.parametrize(("ragged_q", "ragged_k"), list(itertools.product([True, False], repeat=2)))

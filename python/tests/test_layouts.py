@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fmha
-from support import DEVICE, check, expected, ints, normal, paged, qkv
+from support import DEVICE, check, compiled, expected, ints, normal, paged, qkv
 
 
 def test_u32_tables_and_lengths():
@@ -57,3 +57,34 @@ def test_fp8_cache_of_288_channels_is_no_pool_of_288_bytes():
     check(fmha.attention(q, cache, k_scale=scale), expected(q, stored, stored))
     with torch.autocast(DEVICE.type, torch.float16):
         assert fmha.attention(q.float(), cache, k_scale=scale, kv_lens=ints([16])).dtype == torch.float16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_mla_in_two_tensors(dtype):
+    q, k, _ = qkv(queries=1, keys=16, kv_heads=1, dim=576)
+    latent, rope = (torch.zeros(4, 8, 1, dim, device=DEVICE).to(dtype) for dim in (512, 64))
+    scale = None if dtype == torch.bfloat16 else torch.ones(1, device=DEVICE)
+    (new, new_rope), slots = k.flatten(0, 1).split([512, 64], -1), torch.arange(32, device=DEVICE)
+    keys = {"k_rope": rope, "k_scale": scale, "page_table": ints([[0, 1], [2, 3]]), "kv_lens": ints([16, 16])}
+
+    def step(q, q_rope):
+        fmha.append(latent, new, slots, k_rope=rope, new_k_rope=new_rope, k_scale=scale)
+        return fmha.attention(q, latent, q_rope=q_rope, **keys)
+
+    stored = k.to(dtype).float()
+    due = expected(q, stored, stored[..., :512])
+    check(compiled(step)(*q.split([512, 64], -1)), due)
+    check(step(q, None), due)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        check(step(*q.float().split([512, 64], -1)), due)
+
+
+def test_rotary_tensors_that_do_not_fit_are_refused():
+    q, k, v = qkv(queries=1, keys=4, kv_heads=1, dim=512)
+    q_rope, k_rope, _ = qkv(queries=1, keys=4, kv_heads=1)
+    with pytest.raises(ValueError, match="last 64 channels of 576, not of 128"):
+        fmha.attention(q_rope, k_rope, q_rope=q_rope, k_rope=k_rope)
+    with pytest.raises(ValueError, match="there is no `v`"):
+        fmha.attention(q, k, v, q_rope=q_rope, k_rope=k_rope)
+    with pytest.raises(ValueError, match="`k_rope` must have shape"):
+        fmha.attention(q, k, q_rope=q_rope, k_rope=k_rope[:, :3])

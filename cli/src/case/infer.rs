@@ -20,6 +20,7 @@ impl Outline<'_> {
     /// The problem, with 0 for the longest ragged sequences, which only the data can tell.
     pub fn problem(&self) -> Result<Problem> {
         let ([batch, len, heads, head_dim], dtype) = (self.dense(Q)?, self.dtype()?);
+        let head_dim = if self.has(QRope) { head_dim.saturating_add(self.last(QRope)?) } else { head_dim };
         let queries = match self.sequences(CuSeqlensQ, Q, batch)? {
             Some(batch) => Queries::Ragged { batch, total: len, max_len: 0 },
             None => Queries::Dense { batch, len },
@@ -36,6 +37,8 @@ impl Outline<'_> {
         ensure!(bias.is_none() || matches!(problem.mask, Mask::Segmented { .. }), "`sink_bias` needs --n-comp");
         Ok(options
             .apply(problem)
+            .q_rope(self.has(QRope))
+            .k_rope(self.has(KRope))
             .sink(self.has(Sink))
             .sink_bias(bias.map(|one| if one { fmha::SinkBias::Shared } else { fmha::SinkBias::PerHead }))
             .inverse_rope(self.tensors.get(&RopeTable).and_then(|(_, shape)| shape.first().copied()))
@@ -46,7 +49,8 @@ impl Outline<'_> {
     /// The dimension of heads, where the file has it before that of tokens.
     pub fn heads_first(&self, operand: Operand) -> Option<usize> {
         let storage = &self.arguments.storage;
-        let ordered = operand == Q || (!self.is_sparse() && (operand == K || operand == V && !storage.transposed_v));
+        let is_cache = matches!(operand, K | KRope) || operand == V && !storage.transposed_v;
+        let ordered = matches!(operand, Q | QRope) || (!self.is_sparse() && is_cache);
         self.tensors.get(&operand)?.1.len().checked_sub(3).filter(|_| ordered && storage.layout == Order::Bhtd)
     }
 
@@ -91,7 +95,7 @@ impl Outline<'_> {
         }
         const ADVICE: &str = "pass --dtype=bf16 or --dtype=f16";
         let q = self.tensors[&Q].0;
-        for operand in [Q, K, V, ExtraK] {
+        for operand in [Q, K, V, ExtraK, QRope, KRope] {
             let Some(&(dtype, _)) = self.tensors.get(&operand).filter(|it| operand == Q || !is_bytes(it.0)) else {
                 continue;
             };

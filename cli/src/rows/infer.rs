@@ -30,7 +30,9 @@ impl Header<'_> {
         let [tokens, kv_heads, dim] = self.dims(NewK, ["tokens", "Hkv", "D"])?;
         let [pages, page_size, ..] = self.dims(K, ["pages", "P", "Hkv", "D"])?;
         let (format, rows) = (self.format(K, flags)?, &flags.rows);
-        let alike = &[NewK, NewV, K, V][..if format == Format::Plain { 4 } else { 2 }];
+        let alike = &[NewK, NewV, NewKRope, K, V, KRope][..if format == Format::Plain { 6 } else { 3 }];
+        let rope = if self.has(NewKRope) { self.dims(NewKRope, ["tokens", "Hkv", "64"])?[2] } else { 0 };
+        let dim = dim.saturating_add(rope);
         let mut append =
             Append::new(self.dtype(alike, &[DType::Bf16, DType::F16])?, tokens, kv_heads, dim, pages, page_size);
         if self.has(NewV) {
@@ -43,6 +45,7 @@ impl Header<'_> {
         ensure!(self.has(Positions) || !is_steered, "--eps, --no-norm and --hadamard need the tensor `positions`");
         Ok(append
             .k_as_v(!self.has(NewV))
+            .k_rope(self.has(NewKRope))
             .format(format)
             .transform(self.has(Positions).then(|| self.transform(rows)).transpose()?)
             .pow2_scale(!rows.no_pow2_scale)

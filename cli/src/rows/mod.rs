@@ -19,7 +19,7 @@ pub fn norm_rope(flags: &NormRopeFlags) -> Result<Verdict> {
 }
 
 pub fn append(flags: &PoolFlags) -> Result<Verdict> {
-    let inputs = [K, NewK, Slots, V, NewV, KScale, VScale, Positions, RopeTable, Weight];
+    let inputs = [K, NewK, Slots, V, NewV, KRope, NewKRope, KScale, VScale, Positions, RopeTable, Weight];
     command(&flags.rows, &inputs, |header| header.append(flags).map(Operation::Append))
 }
 

@@ -74,6 +74,21 @@ fn sources_of_keys() {
     holds(&paged, "--window=2", &[(7.0, 1.0), (2.5, 2.0), (3.5, 2.0)]);
 }
 
+/// The rotary channels alone make the products 0 and 1.
+#[test]
+fn mla_in_two_tensors() {
+    let case = |tokens: usize, rope: &[usize]| {
+        Case(Default::default())
+            .with("q", Tensor::new("BF16", &[1, 512], |_| 0.0))
+            .with("q_rope", Tensor::new("BF16", &[1, 64], |_| 1.0))
+            .with("k", Tensor::new("BF16", &[1, rope[1], rope[2], 512], |index| (index[tokens] + 1) as f64))
+            .with("k_rope", Tensor::new("BF16", rope, |index| index[tokens] as f64 / 64.0))
+    };
+    holds(&case(1, &[1, 2, 1, 64]), &format!("--scale={LN_2}"), &[(5.0 / 3.0, 3.0)]);
+    holds(&case(2, &[1, 1, 2, 64]), &format!("--scale={LN_2} --layout=bhtd"), &[(5.0 / 3.0, 3.0)]);
+    case(1, &[1, 2, 1, 32]).run("").refused("`k_rope`");
+}
+
 /// e4m3's 1, 2, 4 and 8.
 fn power_of_two(exponent: usize) -> f64 {
     (0x38 + 8 * exponent) as f64

@@ -50,6 +50,18 @@ fn norm_rope_gives_rows_or_codes() {
 }
 
 #[test]
+fn append_to_an_mla_cache_in_two_tensors() {
+    let of = |shape: &[usize], value| Tensor::new("BF16", shape, move |_| value);
+    let case = Case(Default::default()).ints("slots", &[1], &[1]);
+    let case = case.with("k", of(&[1, 2, 1, 512], 0.0)).with("new_k", of(&[1, 1, 512], 1.0));
+    let case = case.with("k_rope", of(&[1, 2, 1, 64], 0.0)).with("new_k_rope", of(&[1, 1, 64], 2.0));
+    let result = run(&case, "append --check --device sim90").succeeded();
+    assert_eq!(result.tensor("k").floats(), [[0.0; 512], [1.0; 512]].concat());
+    assert_eq!(result.tensor("k_rope").floats(), [[0.0; 64], [2.0; 64]].concat());
+    run(&case.without("k_rope"), "append").refused("`k_rope` is missing");
+}
+
+#[test]
 fn append_changes_its_slot_alone() {
     for (bytes, flags) in [(584, ""), (528, "--interleaved")] {
         let k = run(&rows(bytes), &format!("append --check --device sim90 {flags}")).succeeded().tensor("k");

@@ -2,7 +2,7 @@
 
 use fmha_params::attention::Args;
 use fmha_params::epilogue::Outputs;
-use fmha_params::kv::{self, Pages, Storage};
+use fmha_params::kv::{self, Pages, Rope, Storage};
 use fmha_params::math::score_mod::{ScoreMod, Softcap};
 use fmha_params::math::softmax::Units;
 use fmha_params::pipeline::Batch;
@@ -22,8 +22,9 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         if is_ragged || !has_softmax { tensors[operand].flat_rows() } else { tensors[operand].rows() }
     };
     let query_rows = |operand| rows(operand, problem.queries.are_ragged());
+    let key_rows = |operand| rows(operand, matches!(problem.keys, Keys::Ragged { .. }));
     let cache = |operand, scale, dim| kv::Operand {
-        rows: rows(operand, matches!(problem.keys, Keys::Ragged { .. })),
+        rows: key_rows(operand),
         scale: per_head(scale),
         dim: saturate(dim),
         storage: if problem.format == Format::Fp8 { Storage::Fp8 } else { Storage::Plain },
@@ -69,6 +70,7 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         units: Units::new(&score_mod, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
         mask: problem.mask.on_device(),
         schedule,
+        rope: Rope { q: query_rows(Operand::QRope), k: key_rows(Operand::KRope) },
     }
 }
 

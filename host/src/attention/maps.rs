@@ -2,12 +2,12 @@
 
 use fmha_params::attention::Args;
 use fmha_params::kv::tma::{KeyMaps, Maps, TensorMap, piece_rows};
-use fmha_params::kv::{self, Storage};
+use fmha_params::kv::{self, Rope, Storage};
 use fmha_params::pipeline::layout::SLAB_COLUMNS;
 use fmha_params::tensor::Rows;
 
 use crate::driver::{Queue, Swizzle, TensorMapSpec};
-use crate::problem::saturate;
+use crate::problem::{dim_beside, saturate};
 use crate::{Keys, Problem, Result};
 
 pub(crate) fn encode(queue: &Queue, problem: &Problem, args: &Args) -> Result<Maps> {
@@ -33,15 +33,23 @@ struct Encoder<'a> {
 impl Encoder<'_> {
     /// The maps of Q, and of K and V if they are stored as TMA is to load them.
     fn inputs(&self, loaded: Storage, values_in_pieces: bool) -> Result<Maps> {
-        let q = self.subtiles(self.args.q, self.args.k.dim)?;
+        let (&Problem { q_rope, k_rope, head_dim, .. }, args) = (self.problem, self.args);
+        let dim = |has_rope| saturate(dim_beside(has_rope, head_dim));
+        let q = self.subtiles(args.q, dim(q_rope))?;
+        let q_rope = if q_rope { self.subtiles(args.rope.q, Rope::CHANNELS)? } else { q };
         // A map that is not used must still be valid, as the kernel warms it.
         let unused = KeyMaps { run: q, piece: q, row: q };
         let blocks = |operand: kv::Operand, in_pieces| {
             if operand.storage == loaded { self.blocks(operand, in_pieces) } else { Ok(unused) }
         };
         // K comes in pieces only if it is V too, or if a block has more runs than a warp has lanes.
-        let keys_in_pieces = self.args.v.storage == Storage::SameAsKeys || self.args.schedule.run_rows < 8;
-        Ok(Maps { q, out: q, k: blocks(self.args.k, keys_in_pieces)?, v: blocks(self.args.v, values_in_pieces)? })
+        let keys_in_pieces = args.v.storage == Storage::SameAsKeys || args.schedule.run_rows < 8;
+        let k = blocks(kv::Operand { dim: dim(k_rope), ..args.k }, keys_in_pieces)?;
+        let v = match k_rope {
+            true => blocks(kv::Operand { rows: args.rope.k, dim: Rope::CHANNELS, ..args.k }, keys_in_pieces)?,
+            false => blocks(args.v, values_in_pieces)?,
+        };
+        Ok(Maps { q, out: q, k, v, q_rope })
     }
 
     fn subtiles(&self, rows: Rows, dim: u32) -> Result<TensorMap> {

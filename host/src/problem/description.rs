@@ -42,6 +42,10 @@ pub struct Problem {
     pub kv_lens: bool,
     /// Whether K serves as V.
     pub k_as_v: bool,
+    /// Whether the queries' rotary channels lie in `q_rope`.
+    pub q_rope: bool,
+    /// Whether the keys' rotary channels lie in `k_rope`.
+    pub k_rope: bool,
     /// Whether `v` is stored transposed.
     pub transposed_v: bool,
     /// The format of dense, ragged or paged keys and values.
@@ -93,6 +97,8 @@ impl Problem {
             v_dim: if head_dim == 576 { 512 } else { head_dim },
             kv_lens: false,
             k_as_v: sparse,
+            q_rope: false,
+            k_rope: false,
             transposed_v: false,
             format: Format::Plain,
             mask: Mask::None,
@@ -124,6 +130,13 @@ impl Problem {
         /// Takes no `v`: the first `v_dim` channels of `k` serve, and are loaded once.
         #[doc(alias("MLA"))]
         k_as_v: bool,
+        /// Takes queries of 576 channels as two tensors: the 512 latent ones in `q`, and the 64 rotary ones in `q_rope`.
+        /// It is not for sparse keys.
+        #[doc(alias("MLA", "q_pe", "q_nope", "qv"))]
+        q_rope: bool,
+        /// Takes the keys likewise, as `k` and `k_rope`, which share a format and `k_scale`. It needs `k_as_v`.
+        #[doc(alias("MLA", "k_pe", "ckv"))]
+        k_rope: bool,
         /// Takes a dense `v` as `[batch, kv_heads, v_dim, len]`.
         transposed_v: bool,
         /// The format of dense, ragged or paged `k` and `v`: [`Format::Plain`] or [`Format::Fp8`].

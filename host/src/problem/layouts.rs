@@ -1,5 +1,6 @@
 //! The tensors that a valid problem takes.
 
+use super::sizes::{ROPE_DIM, dim_beside};
 use super::{Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
 use crate::DType::{F32, I32};
 use crate::Layout;
@@ -25,7 +26,8 @@ fn queries_and_results(problem: &Problem, layouts: &mut Vec<Layout>) {
     let &Problem { dtype, heads, head_dim, v_dim, unnormalised, .. } = problem;
     let statistic = |operand| Layout::packed(operand, F32, &per_token(problem, &[heads])).written();
     let out_dtype = if unnormalised { F32 } else { dtype };
-    layouts.push(Layout::vectors(Q, dtype, &per_token(problem, &[heads, head_dim])));
+    layouts.push(Layout::vectors(Q, dtype, &per_token(problem, &[heads, dim_beside(problem.q_rope, head_dim)])));
+    layouts.extend(problem.q_rope.then(|| Layout::vectors(QRope, dtype, &per_token(problem, &[heads, ROPE_DIM]))));
     layouts.push(Layout::vectors(Out, out_dtype, &per_token(problem, &[heads, v_dim])).written());
     layouts.push(statistic(Lse).optional());
     layouts.extend((unnormalised || problem.row_max).then(|| statistic(RowMax)));
@@ -65,12 +67,15 @@ fn keys_and_values(problem: &Problem, layouts: &mut Vec<Layout>) {
         layouts.push(Layout::cache(operand, format, dtype, shape));
         layouts.extend((format == Format::Fp8).then(|| Layout::packed(scale, F32, &[kv_heads])));
     };
-    cache(K, KScale, &[&rows[..], &[kv_heads, head_dim]].concat());
+    cache(K, KScale, &[&rows[..], &[kv_heads, dim_beside(problem.k_rope, head_dim)]].concat());
     if problem.transposed_v {
         cache(V, VScale, &[batch, kv_heads, v_dim, rows[1]]);
     } else if !problem.k_as_v {
         cache(V, VScale, &[&rows[..], &[kv_heads, v_dim]].concat());
     }
+    layouts.extend(
+        problem.k_rope.then(|| Layout::cache(KRope, format, dtype, &[&rows[..], &[kv_heads, ROPE_DIM]].concat())),
+    );
 }
 
 fn sparse(problem: &Problem, pool: Pool, [rows, indices, counts, table]: [Operand; 4], layouts: &mut Vec<Layout>) {

@@ -1,5 +1,6 @@
 //! A checked problem's sizes, as the kernels count them.
 
+use fmha_params::kv::Rope;
 use fmha_params::math::mask;
 
 use super::parts::{Keys, Mask, Pool, Queries, Selection};
@@ -88,4 +89,12 @@ impl Queries {
             Self::Ragged { total, .. } => [1, saturate(total)],
         }
     }
+}
+
+/// The channels of `q_rope` and `k_rope`.
+pub(crate) const ROPE_DIM: usize = Rope::CHANNELS as usize;
+
+/// The channels that are left in `q` or `k`, beside any tensor of rotary ones.
+pub(crate) fn dim_beside(has_rope: bool, head_dim: usize) -> usize {
+    if has_rope { head_dim - ROPE_DIM } else { head_dim }
 }

@@ -13,6 +13,7 @@ pub(crate) fn problem(problem: &Problem) -> Result<()> {
         format_args!("{} query heads are no multiple of {} KV heads", problem.heads, problem.kv_heads),
     )?;
     check_head_dims(problem.head_dim, problem.v_dim)?;
+    check_rope(problem.q_rope, problem.k_rope, problem.head_dim, problem.k_as_v)?;
     queries(problem.queries, problem.heads)?;
     keys(problem)?;
     storage(problem)?;
@@ -41,6 +42,15 @@ pub(crate) fn check_head_dims(head_dim: usize, v_dim: usize) -> Result<()> {
         matches!((head_dim, v_dim), (192, 128) | (576, 512)) || (v_dim == head_dim && head_dim != 576),
         format_args!("V must be as wide as K, or 128 for 192, or 512 for 576, not {v_dim} for {head_dim}"),
     )
+}
+
+/// The rules for rotary channels in tensors of their own, which `Append` shares.
+pub(crate) fn check_rope(q_rope: bool, k_rope: bool, head_dim: usize, k_as_v: bool) -> Result<()> {
+    require(
+        !(q_rope || k_rope) || head_dim == 576,
+        format_args!("q_rope and k_rope hold the last 64 channels of 576, not of {head_dim}"),
+    )?;
+    require(!k_rope || k_as_v, "with k_rope, `k` serves as V: there is no `v`")
 }
 
 pub(crate) fn check_format(format: Format, dtype: DType, head_dim: usize) -> Result<()> {
@@ -84,6 +94,7 @@ pub(crate) fn page_table(page_size: usize, max_pages: usize) -> Result<()> {
 
 fn sparse(problem: &Problem, pool: Pool, extra: Option<Pool>) -> Result<()> {
     require(problem.kv_heads == 1 && problem.k_as_v, "sparse keys have one head, and serve as V")?;
+    require(!problem.q_rope && !problem.k_rope, "sparse keys take no q_rope or k_rope")?;
     require(problem.mask == Mask::None, "sparse keys take no mask")?;
     require(problem.format == Format::Plain, "sparse keys take their format from each pool")?;
     let is_fp4 = matches!(pool.format, Format::Fp4V41 | Format::Fp4V41Interleaved);

@@ -10,7 +10,8 @@ use super::math::{Softmax, add_scaled, dot};
 use super::view::Views;
 use super::visible::{self, Key, Query};
 use super::{Expected, formats, memory};
-use crate::Operand::{self, KScale, Positions, Q, RopeTable, Sink, V, VScale};
+use crate::Operand::{self, KRope, KScale, Positions, Q, QRope, RopeTable, Sink, V, VScale};
+use crate::problem::dim_beside;
 use crate::{Error, Keys, Problem, Result, SinkBias, Tensors};
 
 const TASKS_WORTH_A_THREAD: usize = 8;
@@ -123,7 +124,11 @@ impl Reference<'_> {
         let problem = self.problem;
         let load = |head| {
             let mut q = vec![0.0; problem.head_dim];
-            self.views[Q].floats(&query.at(problem, &[head]), &mut q);
+            let (first, rope) = q.split_at_mut(dim_beside(problem.q_rope, problem.head_dim));
+            self.views[Q].floats(&query.at(problem, &[head]), first);
+            if problem.q_rope {
+                self.views[QRope].floats(&query.at(problem, &[head]), rope);
+            }
             let entry = if problem.sink_bias == Some(SinkBias::PerHead) { head } else { 0 };
             (q, self.views[Operand::SinkBias].float_or(0.0, &[entry]))
         };
@@ -131,7 +136,7 @@ impl Reference<'_> {
         let mut scores = memory::filled(0.0, heads.len() * keys.len())?;
         let mut k = vec![0.0; problem.head_dim];
         for (j, &key) in keys.iter().enumerate() {
-            self.read(key.tensor, KScale, key, kv_head, &mut k);
+            self.key(key, kv_head, &mut k);
             for ((q, bias), scores) in heads.iter().zip(scores.chunks_mut(keys.len())) {
                 let z = f64::from(problem.scale) * dot(q, &k);
                 let z = problem.softcap.map(f64::from).map_or(z, |cap| cap * (z / cap).tanh());
@@ -141,11 +146,19 @@ impl Reference<'_> {
         Ok(scores)
     }
 
+    fn key(&self, key: Key, kv_head: usize, into: &mut [f64]) {
+        let (first, rope) = into.split_at_mut(dim_beside(self.problem.k_rope, self.problem.head_dim));
+        self.read(key.tensor, KScale, key, kv_head, first);
+        if self.problem.k_rope {
+            self.read(KRope, KScale, key, kv_head, rope);
+        }
+    }
+
     /// Fills the first `v_dim` channels of `into`, which has `head_dim`.
     fn value(&self, key: Key, kv_head: usize, into: &mut [f64]) {
         let problem = self.problem;
         if problem.k_as_v {
-            return self.read(key.tensor, KScale, key, kv_head, into);
+            return self.key(key, kv_head, into);
         }
         let into = &mut into[..problem.v_dim];
         if !problem.transposed_v {

@@ -36,7 +36,7 @@ pub use rows::{compress, norm_rope, quantise};
 
 use half::bf16;
 
-use crate::Operand::{K, KScale, NewK, NewV, PartialLse, PartialOut, Positions, Q, Sink, Slots, V, VScale};
+use crate::Operand::{K, PartialLse, PartialOut, Positions, Q, Sink, Slots};
 use crate::{Append, DType, Merge, Result, Tensors, TwoProducts};
 use math::{Softmax, add_scaled, dot};
 use view::Views;
@@ -68,8 +68,7 @@ pub fn merge(merge: &Merge, mut inputs: Tensors<'_>) -> Result<Expected> {
 /// Does an [`Append`] on the host, which also makes it the encoder of every cache format.
 pub fn append(append: &Append, mut tensors: Tensors<'_>) -> Result<()> {
     let mut views = Views::all(append.layouts()?, &mut tensors)?;
-    let values = append.has_v().then_some((NewV, V, VScale, append.v_dim));
-    for (new, cache, scale, dim) in [(NewK, K, KScale, append.head_dim)].into_iter().chain(values) {
+    for ([new, cache, scale], dim) in append.caches().into_iter().filter(|&(_, dim)| dim > 0) {
         let mut row = vec![0.0; dim];
         for token in 0..append.tokens {
             let slot = usize::try_from(views[Slots].wide_int(&[token])).ok();

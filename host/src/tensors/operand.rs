@@ -108,6 +108,14 @@ operands! {
     Weights "weights",
     /// The factors of FP8 queries.
     QScale "q_scale",
+    /// The 64 rotary channels of MLA's queries.
+    #[doc(alias("q_pe"))]
+    QRope "q_rope",
+    /// The 64 rotary channels of MLA's keys, or their cache.
+    #[doc(alias("k_pe", "kpe_cache"))]
+    KRope "k_rope",
+    /// The rotary channels of the keys to append.
+    NewKRope "new_k_rope",
 }
 
 impl Operand {

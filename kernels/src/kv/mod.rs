@@ -7,6 +7,7 @@ pub mod format;
 pub mod prefetch;
 #[cfg(not(arch = "sm80"))]
 pub mod rings;
+pub mod rope;
 pub mod sparse;
 #[cfg(not(arch = "sm80"))]
 pub mod tma;

@@ -1,12 +1,12 @@
 //! The loading roles of the kernels that use TMA. Each is one warp.
 
 use fmha_params::attention::{Args, AttentionCall};
-use fmha_params::kv::tma::{KeyMaps, Maps, piece_rows};
+use fmha_params::kv::tma::{KeyMaps, Maps, TensorMap, piece_rows};
 use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::pipeline::{Order, Work};
 
 use super::dense::KeyPlace;
-use super::prefetch;
+use super::{prefetch, rope};
 use crate::pipeline::ring::{Consumer, Producer};
 use crate::pipeline::scheduler::ThisWarp;
 use crate::pipeline::throttle::Throttle;
@@ -19,6 +19,13 @@ use crate::ptx::{cluster, pdl, warp};
 /// The coordinates of one slab of a sub-tile, in Q and in the output.
 pub fn subtile_box(args: &Args, work: &Work, subtile: u32, slab: u32) -> [u32; 4] {
     [slab * SLAB_COLUMNS, work.head, work.token + subtile * args.schedule.subtile_tokens, work.q_outer]
+}
+
+/// The map that has that slab of Q, and its coordinates there.
+pub fn query_box(maps: &Maps, args: &Args, work: &Work, subtile: u32, slab: u32) -> (Map, [u32; 4]) {
+    let (map, slab) =
+        if rope::is_apart(args.rope.q) & (slab == rope::SLAB) { (&maps.q_rope, 0) } else { (&maps.q, slab) };
+    (Map::new(map), subtile_box(args, work, subtile, slab))
 }
 
 /// How many CTAs share the loads of K and V, by TMA multicast.
@@ -77,7 +84,8 @@ pub fn load_queries<const ROWS: u32, const DIM: u32>(
         let (tile, full) = queries.acquire();
         full.expect_if(slab == 0, args.schedule.subtile_tokens * args.schedule.tile_heads * slabs * ROW_BYTES);
         if slab < slabs {
-            Map::new(&maps.q).load(subtile_box(args, work, subtile, slab), tile.slab_row(slab, 0), full, Reuse::Never);
+            let (map, place) = query_box(maps, args, work, subtile, slab);
+            map.load(place, tile.slab_row(slab, 0), full, Reuse::Never);
         }
     }
 }
@@ -85,7 +93,8 @@ pub fn load_queries<const ROWS: u32, const DIM: u32>(
 /// Brings so many `slabs` of those `subtiles` into L2.
 pub fn prefetch_queries(maps: &Maps, args: &Args, work: &Work, subtiles: u32, slabs: u32) {
     if warp::lane() < subtiles * slabs {
-        Map::new(&maps.q).prefetch(subtile_box(args, work, warp::lane() / slabs, warp::lane() % slabs));
+        let (map, place) = query_box(maps, args, work, warp::lane() / slabs, warp::lane() % slabs);
+        map.prefetch(place);
     }
 }
 
@@ -94,6 +103,8 @@ pub fn prefetch_queries(maps: &Maps, args: &Args, work: &Work, subtiles: u32, sl
 pub struct BlockLoader<'a> {
     args: &'a Args,
     maps: &'a KeyMaps,
+    /// Those of K's rotary channels, if they lie apart.
+    rope: &'a KeyMaps,
     /// A probability of zero does not hide a NaN in V, so rows of V that nobody sees must arrive as zeros.
     zeroes_unseen: bool,
     first_slab: u32,
@@ -103,12 +114,12 @@ pub struct BlockLoader<'a> {
 impl<'a> BlockLoader<'a> {
     /// The loader of K, which may be V too.
     pub fn keys(maps: &'a Maps, args: &'a Args, are_values: bool) -> Self {
-        Self { args, maps: &maps.k, zeroes_unseen: are_values, first_slab: 0, throttle: None }
+        Self { args, maps: &maps.k, rope: &maps.v, zeroes_unseen: are_values, first_slab: 0, throttle: None }
     }
 
     /// The loader of V.
     pub fn values(maps: &'a Maps, args: &'a Args) -> Self {
-        Self { args, maps: &maps.v, zeroes_unseen: true, first_slab: 0, throttle: None }
+        Self { args, maps: &maps.v, rope: &maps.v, zeroes_unseen: true, first_slab: 0, throttle: None }
     }
 
     /// The same, for a reader that clears the unseen rows itself. That spares a tile's last block many small copies.
@@ -206,7 +217,7 @@ impl<'a> BlockLoader<'a> {
         if in_pieces {
             self.copy_pieces(work, first, tile, full);
         } else if row < KEYS {
-            self.copy_rows(Map::new(&self.maps.run), found.place, work.kv_head, tile, row, full);
+            self.copy_rows(|maps| &maps.run, found.place, work.kv_head, tile, row, full);
         }
     }
 
@@ -224,8 +235,8 @@ impl<'a> BlockLoader<'a> {
             let start = row & !(height - 1);
             let is_partly_seen = (1..height).contains(&work.seen.overlap(first + start, height));
             if is_partly_seen || row == start {
-                let map = if is_partly_seen { &self.maps.row } else { &self.maps.piece };
-                self.copy_rows(Map::new(map), self.place(work, first + row, 1), work.kv_head, tile, row, full);
+                let height = |maps: &'a KeyMaps| if is_partly_seen { &maps.row } else { &maps.piece };
+                self.copy_rows(height, self.place(work, first + row, 1), work.kv_head, tile, row, full);
             }
             row += 32;
         }
@@ -242,10 +253,10 @@ impl<'a> BlockLoader<'a> {
         self.zeroes_unseen && work.seen.overlap(first, keys) != keys.min(stored.saturating_sub(first))
     }
 
-    /// Copies one box of each slab. The CTAs of a pair take every other slab, for both.
+    /// Copies one box of each slab, of the `height` that is chosen. The CTAs of a pair take every other slab, for both.
     fn copy_rows<const KEYS: u32, const DIM: u32>(
         self,
-        map: Map,
+        height: impl Fn(&'a KeyMaps) -> &'a TensorMap,
         place: KeyPlace,
         head: u32,
         tile: Tile<KEYS, DIM>,
@@ -253,15 +264,23 @@ impl<'a> BlockLoader<'a> {
         full: Barrier,
     ) {
         let (schedule, slabs) = (&self.args.schedule, Tile::<KEYS, DIM>::SLABS);
-        let source = |slab: u32| [(self.first_slab + slab) * SLAB_COLUMNS, place.token, head, place.outer];
+        let source = |slab: u32| {
+            let slab = self.first_slab + slab;
+            let is_rope =
+                rope::is_apart(self.args.rope.k) & (self.first_slab + slabs > rope::SLAB) & (slab == rope::SLAB);
+            let (maps, slab) = if is_rope { (self.rope, 0) } else { (self.maps, slab) };
+            (Map::new(height(maps)), [slab * SLAB_COLUMNS, place.token, head, place.outer])
+        };
         if cfg!(arch = "sm90") && slabs % 2 == 0 && sharing_ctas(self.args) > 1 {
             for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
-                map.load_for_pair(source(slab), tile.slab_row(slab, row), full);
+                let (map, from) = source(slab);
+                map.load_for_pair(from, tile.slab_row(slab, row), full);
             }
         } else {
             let reuse = Reuse::of_keys(schedule.reads_keys_once);
             for slab in 0..slabs {
-                map.load(source(slab), tile.slab_row(slab, row), full, reuse);
+                let (map, from) = source(slab);
+                map.load(from, tile.slab_row(slab, row), full, reuse);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The arguments of attention over dense, ragged or paged keys, on every architecture.
 
 use crate::epilogue::Outputs;
-use crate::kv::{Operand, Pages};
+use crate::kv::{Operand, Pages, Rope};
 use crate::math::mask::Mask;
 use crate::math::score_mod::ScoreMod;
 use crate::math::softmax::Units;
@@ -24,6 +24,7 @@ pub struct Args {
     pub units: Units,
     pub mask: Mask,
     pub schedule: Schedule,
+    pub rope: Rope,
 }
 
 impl Call for Args {

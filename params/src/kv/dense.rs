@@ -48,3 +48,20 @@ pub struct Operand {
     /// Its format.
     pub storage: Storage,
 }
+
+/// MLA's rotary channels, where Q or K keeps them in a second tensor. [`Operand::dim`] counts them either way.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rope {
+    /// Q's.
+    pub q: Rows,
+    /// K's, in its format. K is then V too.
+    pub k: Rows,
+}
+
+impl Rope {
+    /// The first of them: the latent channels come before.
+    pub const FIRST: u32 = 512;
+    /// How many there are.
+    pub const CHANNELS: u32 = 64;
+}

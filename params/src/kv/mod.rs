@@ -6,7 +6,7 @@ mod pool;
 mod record;
 pub mod tma;
 
-pub use dense::{Operand, Pages, Storage};
+pub use dense::{Operand, Pages, Rope, Storage};
 pub use format::Format;
 pub use pool::{PageTable, Place, Pool, Table, Tables};
 pub use record::{Code, PageLayout, Record, Scale};

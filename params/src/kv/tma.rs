@@ -44,6 +44,8 @@ pub struct Maps {
     pub out: TensorMap,
     /// The keys.
     pub k: KeyMaps,
-    /// The values.
+    /// The values, or else [`Rope::k`](super::Rope::k).
     pub v: KeyMaps,
+    /// [`Rope::q`](super::Rope::q), like `q`.
+    pub q_rope: TensorMap,
 }

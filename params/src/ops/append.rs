@@ -9,9 +9,9 @@ use crate::tensor::Rows;
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct AppendArgs {
-    /// The new rows of K and of V.
+    /// The new rows of K, and of V or of K's rotary channels.
     pub new: [Rows; 2],
-    /// The caches of K and of V. An absent V has no channels.
+    /// Their caches. An absent one has no channels.
     pub caches: [Operand; 2],
     /// Where each token goes.
     pub slots: SlotList,

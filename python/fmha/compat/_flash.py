@@ -16,6 +16,8 @@ from ._views import attention_over_views
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 """Those of q, K and V: f32 `[batch, kv_heads]`."""
 NO_DESCALES = (None, None, None)
+MLA_WIDTHS = (64, 512)
+"""Those of K and V in MLA, where they are the library's `k_rope` and `k`."""
 
 
 def keywords(
@@ -80,7 +82,7 @@ def attend(
     leftpad: Tensor | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`out`, and `lse` with the heads before the tokens. A cache is copied only to pad its heads."""
+    """`out`, and `lse` with the heads before the tokens. A cache is copied only to pad or join its heads."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         require_tensor(name, tensor)
         if tensor.dim() not in (3, 4):
@@ -97,14 +99,17 @@ def attend(
         options["v_scale"], v_ratio = _descale("v_descale", descales[2], batch_of(q, cu_seqlens_q), v)
         q = _scaled(q, k_ratio, cu_seqlens_q)
 
+    is_mla = qv is not None and (k.shape[-1], v.shape[-1]) == MLA_WIDTHS
     if qv is not None:
         # q K + qv V is one product over V's channels and K's.
-        q = torch.cat([checked("qv", qv, shape, q, q.dtype), q], -1)
-        if not is_cache:
-            k = torch.cat([v, k], -1)
+        qv = checked("qv", qv, shape, q, q.dtype)
+        if is_mla:
+            options["q_rope"], options["k_rope"] = q, k
+            q, k = unit_stride(qv), v if is_cache else unit_stride(v)
+        else:
+            q, k = torch.cat([qv, q], -1), torch.cat([v, k], -1)
             v = k[..., :512]
-    latent = qv is not None and is_cache
-    if not latent and (widths := _widths(k.shape[-1], v.shape[-1])) != (k.shape[-1], v.shape[-1]):
+    if not is_mla and (widths := _widths(k.shape[-1], v.shape[-1])) != (k.shape[-1], v.shape[-1]):
         if options["scale"] is None:
             options["scale"] = q.shape[-1] ** -0.5
         q, k, v = padded(q, q.shape[-1] + widths[0] - k.shape[-1]), padded(k, widths[0]), padded(v, widths[1])
@@ -117,10 +122,11 @@ def attend(
     is_final = v_ratio is None and [*q.shape[:-1], v.shape[-1]] == shape
     options["out"] = out if is_final else None
     found: Result
-    if latent or leftpad is not None:
-        found = attention_over_views(q, k, v, options, leftpad, latent, with_lse)
+    own_v = None if is_mla else v
+    if leftpad is not None:
+        found = attention_over_views(q, k, own_v, options, leftpad, with_lse)
     else:
-        found = attention(q, k, v, return_lse=True, **options) if with_lse else attention(q, k, v, **options)
+        found = attention(q, k, own_v, return_lse=True, **options) if with_lse else attention(q, k, own_v, **options)
     result, lse = (found, None) if isinstance(found, Tensor) else cast(tuple[Tensor, Tensor], found)
     if not is_final:
         result = _scaled(result[..., : shape[-1]].reshape(shape), v_ratio, cu_seqlens_q)

@@ -9,9 +9,8 @@ from .._cache import append
 from .._operation import require_tensor
 from .._types import AttentionKeywords
 from ._conventions import number
-from ._flash import NO_DESCALES, Descales, attend, padded, unit_stride, width
+from ._flash import MLA_WIDTHS, NO_DESCALES, Descales, attend, padded, unit_stride, width
 from ._sequences import batch_of, checked, in_a_sequence, own_pages, places, slots
-from ._views import latent_rows
 
 
 class Cache(NamedTuple):
@@ -54,8 +53,6 @@ def append_and_attend(
     k, v, cu_seqlens_q = cache.k, cache.v, options.get("cu_seqlens_q")
     for name, tensor, offsets in (("q", q, cu_seqlens_q), ("k_cache", k, None), ("v_cache", v, None)):
         _check_rank(name, tensor, offsets)
-    if qv is not None and not torch.compiler.is_compiling():
-        latent_rows(k, v)  # It refuses a cache before that is written.
     batch = batch_of(q, cu_seqlens_q)
     table = _table(cache, batch)
     capacity = k.shape[1] * (1 if table is None else table.shape[1])
@@ -165,6 +162,9 @@ def _append(k: Tensor, v: Tensor, new_k: Tensor, new_v: Tensor, targets: Tensor)
         raise ValueError(f"the rows of `k` and `v` do not fit `k_cache` and `v_cache`: they are {shapes}")
     if k.shape[-1] == v.shape[-1] == width(k.shape[-1]):
         append(k, unit_stride(new_k), targets, v=v, new_v=unit_stride(new_v))
+        return
+    if (k.shape[-1], v.shape[-1]) == MLA_WIDTHS:
+        append(v, unit_stride(new_v), targets, k_rope=k, new_k_rope=unit_stride(new_k))
         return
     for cache, rows in ((k, new_k), (v, new_v)):
         wide = padded(cache, width(cache.shape[-1]))

@@ -68,6 +68,8 @@ def cut_to_used(
     if cu_seqlens_q is None:
         options["max_seqlen_q"] = q.shape[1]
         cu_seqlens_q, q = indices(batch + 1, q) * q.shape[1], q.flatten(0, 1)
+        if (q_rope := options.get("q_rope")) is not None:
+            options["q_rope"] = q_rope.flatten(0, 1)
     elif seqused_q is not None:
         # Their bound need not hold for the unused queries.
         options["max_seqlen_q"] = None

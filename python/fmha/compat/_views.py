@@ -16,12 +16,9 @@ class _OverViews(Operation):
     """The views are made inside the op, since a tracer knows neither where a tensor will lie nor what it shares."""
 
     def planned(self, tensors: Tensors, options: Options) -> Planned:
-        k, v, lens = (cast(Tensor, tensors.get(name)) for name in ("k", "v", "kv_lens"))
-        options = options.copy()
-        caches = {"k": latent_rows(k, v)} if options.pop("latent", False) else {"k": k, "v": v}
-        views: Tensors = {"v": None, "leftpad": None, **caches}
-        if (leftpad := tensors.get("leftpad")) is not None:
-            views |= _after_padding(caches, tensors.get("page_table"), lens, leftpad)
+        lens, leftpad = (cast(Tensor, tensors.get(name)) for name in ("kv_lens", "leftpad"))
+        caches = {name: cache for name in ("k", "v", "k_rope") if (cache := tensors.get(name)) is not None}
+        views = _after_padding(caches, tensors.get("page_table"), lens, leftpad) | {"leftpad": None}
         planned = ATTENTION.planned(tensors | views, options)
         return planned._replace(launch=lambda tensors: planned.launch(_given(tensors | views)))
 
@@ -31,30 +28,19 @@ _OVER_VIEWS = _OverViews(
     "q k v out lse",
     "out lse row_max",
     {name: kind for name, kind in AttentionKeywords.__annotations__.items() if name not in ("band", "schedule")}
-    | {"band_left": int | None, "band_right": int | None, "leftpad": TENSOR, "latent": bool},
+    | {"band_left": int | None, "band_right": int | None, "leftpad": TENSOR},
 )
 
 
 def attention_over_views(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionKeywords, leftpad: Tensor | None, latent: bool, with_lse: bool
+    q: Tensor, k: Tensor, v: Tensor | None, options: AttentionKeywords, leftpad: Tensor, with_lse: bool
 ) -> Result:
-    """`attention` without each sequence's first `leftpad` keys. With `latent`, a key is V's channels and then K's."""
-    q, k, v = autocast((q, k, v), (k,))
-    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "leftpad": leftpad, "latent": latent, **options}
+    """`attention` without each sequence's first `leftpad` keys."""
+    q, k, v, q_rope = autocast((q, k, v, options.get("q_rope")), (k,))
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "leftpad": leftpad, **options, "q_rope": q_rope}
     if (band := arguments.pop("band", None)) is not None:
         arguments["band_left"], arguments["band_right"] = band
     return _attend(_OVER_VIEWS, arguments, q, v, with_lse, False)
-
-
-def latent_rows(k: Tensor, v: Tensor) -> Tensor:
-    """The MLA cache of which `v` and `k` are slices."""
-    follows = k.untyped_storage() is v.untyped_storage() and k.storage_offset() == v.storage_offset() + 512
-    is_alike = k.dtype == v.dtype and k.shape[:-1] == v.shape[:-1] and _strides(k) == _strides(v)
-    if not (follows and is_alike and (k.shape[-1], v.shape[-1], v.stride(-1)) == (64, 512, 1)):
-        raise NotImplementedError(
-            "fmha supports `qv` over a cache only where V and K are [..., :512] and [..., 512:] of rows of 576 channels"
-        )
-    return v.as_strided([*v.shape[:-1], 576], v.stride())
 
 
 def _after_padding(caches: dict[str, Tensor], table: Tensor | None, lens: Tensor, leftpad: Tensor) -> Tensors:

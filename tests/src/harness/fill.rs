@@ -49,10 +49,20 @@ impl Filler<'_> {
         for ([sequence, token], at) in self.tokens() {
             for head in 0..problem.heads {
                 let row = data.row(seed, Q, [first_sequence + sequence, token, head], problem.head_dim);
-                self.image.set(Q, &[&at[..], &[head]].concat(), &row);
+                self.set_row([Q, QRope], &[&at[..], &[head]].concat(), &row);
             }
         }
         self.offsets(CuSeqlensQ, |lengths| lengths.0);
+    }
+
+    /// Writes a row, whose last 64 channels go to `rope` if the problem has that.
+    fn set_row(&mut self, [rows, rope]: [Operand; 2], at: &[usize], row: &[f32]) {
+        if self.image.has(rope) {
+            self.image.set(rows, at, &row[..512]);
+            self.image.set(rope, at, &row[512..]);
+        } else {
+            self.image.set(rows, at, row);
+        }
     }
 
     /// Where each sequence starts in a ragged tensor, which is written to `operand` if the problem has it.
@@ -67,7 +77,7 @@ impl Filler<'_> {
 
     fn keys(&mut self) {
         let Case { problem, ref lengths, .. } = *self.case;
-        for operand in [K, V, ExtraK] {
+        for operand in [K, V, ExtraK, KRope] {
             if self.case.unseen_infinite && self.image.has(operand) && self.image.layout(operand).dtype() != DType::U8 {
                 self.image.fill(operand, |_| f32::INFINITY);
             }
@@ -219,7 +229,7 @@ impl Filler<'_> {
             match format {
                 Format::Fp8V4 | Format::Fp8V32 => self.record(rows, format, [at[0], at[1]], &k),
                 _ if format.interleaved().is_some() => self.v41_record(rows, format, [at[0], at[1]], &k),
-                _ => self.image.set(rows, &at, &k),
+                _ => self.set_row([rows, KRope], &at, &k),
             }
             if !problem.k_as_v {
                 let v = data.row(seed, V, [first_sequence + sequence, j, head], problem.v_dim);

@@ -15,7 +15,7 @@ pub enum Strides {
     Padded,
     /// K and V, and Q if it fits beside them, as views of one buffer.
     Fused,
-    /// Each page, or dense sequence, of K is followed by that of V in one buffer.
+    /// Each page, or dense sequence, of K is followed by that of V, or of `k_rope`, in one buffer.
     Interleaved { head_major: bool },
     /// K and V with a head stride of 0.
     SharedHeads,
@@ -82,6 +82,7 @@ fn freedom(layout: &Layout) -> (usize, usize) {
         Weights | QScale => (outer, 1),
         Out if layout.dtype() == DType::I32 => (outer, 1),
         Q | K | V | ExtraK | Out | PartialOut | NewK | NewV | X | Kv | Gate | State | EntryPool => (outer, vector),
+        QRope | KRope | NewKRope => (outer, vector),
         PageTable | ExtraPageTable | Indices | ExtraIndices => (outer, 1),
         PartialLse => (1, 1),
         _ => (0, 1),
@@ -98,10 +99,12 @@ fn is_record(layout: &Layout) -> bool {
 
 fn interleave(layouts: &[Layout], head_major: bool) -> Option<Vec<(Operand, usize, Vec<usize>)>> {
     let shape = |operand| layouts.iter().find(|layout| layout.operand() == operand)?.shape().try_into().ok();
-    let [[_, rows, heads, k_dim], [.., v_dim]]: [[usize; 4]; 2] = [shape(Operand::K)?, shape(Operand::V)?];
+    let second =
+        [Operand::V, Operand::KRope].into_iter().find(|&operand| layouts.iter().any(|it| it.operand() == operand))?;
+    let [[_, rows, heads, k_dim], [.., v_dim]]: [[usize; 4]; 2] = [shape(Operand::K)?, shape(second)?];
     let page = rows * heads * (k_dim + v_dim);
     let strides = |dim| if head_major { vec![page, dim, rows * dim, 1] } else { vec![page, heads * dim, dim, 1] };
-    Some(vec![(Operand::K, 0, strides(k_dim)), (Operand::V, rows * heads * k_dim, strides(v_dim))])
+    Some(vec![(Operand::K, 0, strides(k_dim)), (second, rows * heads * k_dim, strides(v_dim))])
 }
 
 fn fuse(layouts: &[Layout], transposed_v: bool) -> Vec<(Operand, usize, Vec<usize>)> {
@@ -109,7 +112,8 @@ fn fuse(layouts: &[Layout], transposed_v: bool) -> Vec<(Operand, usize, Vec<usiz
     let Some(k) = k.filter(|k| k.shape().len() > 2 && !is_record(k)) else { return Vec::new() };
     let outer = &k.shape()[..k.shape().len() - 2];
     let fits = |layout: &&Layout| {
-        (matches!(layout.operand(), Operand::Q | Operand::K) || (layout.operand() == Operand::V && !transposed_v))
+        (matches!(layout.operand(), Operand::Q | Operand::K | Operand::KRope)
+            || (layout.operand() == Operand::V && !transposed_v))
             && (layout.dtype(), layout.shape().len()) == (k.dtype(), k.shape().len())
             && layout.shape().iter().zip(outer).all(|(extent, room)| extent <= room)
     };

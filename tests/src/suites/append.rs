@@ -1,6 +1,6 @@
 //! The kernels that write new rows into a cache. Every byte of the cache must be the reference's.
 
-use fmha::Operand::{K, KScale, NewK, NewV, Out, Slots, VScale, X};
+use fmha::Operand::{K, KScale, NewK, NewKRope, NewV, Out, Slots, VScale, X};
 use fmha::{Append, DType, Format, NormRope, RowTransform, reference};
 use rand::RngExt;
 use rand::seq::SliceRandom;
@@ -63,6 +63,12 @@ pub fn register(suite: &mut Suite) {
         let case = |strides| AppendCase { strides, ..AppendCase::new(DType::Bf16, Format::Plain) };
         STRIDES.into_iter().try_for_each(|strides| check(target, &case(strides)))
     });
+    suite.test("two_tensors", |target| {
+        let append = Append::new(DType::Bf16, 20, 1, 576, 3, 13).k_as_v(true).k_rope(true);
+        let case = |format, strides| AppendCase { append: append.format(format), strides, seed: 0 };
+        check(target, &case(Format::Fp8, Strides::Packed))?;
+        STRIDES.into_iter().try_for_each(|strides| check(target, &case(Format::Plain, strides)))
+    });
     suite.test("i64_slots_do_not_wrap", i64_slots);
     suite.test("every_quotient", every_quotient);
     suite.test("index_keys_lie_where_readers_look", index_keys);
@@ -77,6 +83,9 @@ fn cache(draw: &mut Draw) -> AppendCase {
     (case.append.head_dim, case.append.v_dim) =
         draw.pick(&[(any, any), (any, any), (192, 128), (512, 512), (576, 512)]);
     (case.append.kv_heads, case.append.k_as_v) = (draw.magnitude(9), draw.one_in(4));
+    if case.append.head_dim == 576 && draw.one_in(2) {
+        case.append = case.append.k_as_v(true).k_rope(true);
+    }
     geometry(draw, case)
 }
 
@@ -112,11 +121,11 @@ pub fn check(target: &Target, case: &AppendCase) -> Outcome {
         image.set_ints(Slots, &[], &slots);
     }
 
-    for (new, scale, dim) in [(NewK, KScale, append.head_dim), (NewV, VScale, append.v_dim)] {
+    for (new, scale) in [(NewK, KScale), (NewV, VScale), (NewKRope, KScale)] {
         for index in image.has(new).then(|| image.rows(new)).into_iter().flatten() {
             // Rows of zeros, rows under the least scale, rows that saturate, and both ends of bf16's range.
             let size = [1.0, 0.1, 0.0, 1e-5, 1.0, 3000.0, 1e-39, 5e37][(index[0] + index[1]) % 8];
-            let mut row = Data::Normal.row(case.seed, new, [0, index[0], index[1]], dim);
+            let mut row = Data::Normal.row(case.seed, new, [0, index[0], index[1]], image.layout(new).shape()[2]);
             row[3] = [row[3], row[3], f32::INFINITY, f32::NAN, f32::NEG_INFINITY][index[0] % 5];
             image.set(new, &index, &row.iter().map(|value| value * size).collect::<Vec<_>>());
         }

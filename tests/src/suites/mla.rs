@@ -2,7 +2,7 @@
 //!
 //! They also pad every head of over 256 channels. One of 296 ends within a slab, and leaves three slabs empty.
 
-use fmha::{DType, Mask, Problem, SinkBias};
+use fmha::{DType, Format, Mask, Problem, SinkBias};
 
 use crate::harness::{Case, Strides, Suite};
 
@@ -12,6 +12,20 @@ pub fn register(suite: &mut Suite) {
         for (feature, case) in dense(dim) {
             suite.case(&format!("{name}_{feature}"), case.with(|problem| problem.k_as_v(k_as_v)));
         }
+    }
+    let apart = |problem: Problem| problem.k_as_v(true).q_rope(true).k_rope(true);
+    let decode =
+        |heads, page_size| Case::paged(&[(1, 150), (1, 3), (1, 64)], heads, 576, page_size).kv_heads(1).with(apart);
+    let others = [
+        ("128_heads", decode(128, 16)),
+        ("fp8", decode(16, 16).with(|problem| problem.format(Format::Fp8))),
+        ("in_one_buffer", decode(16, 64).strides(Strides::Fused)),
+        ("only_k", decode(16, 1).with(|problem| problem.q_rope(false))),
+        ("only_q", decode(128, 64).with(|problem| problem.k_rope(false))),
+        ("only_q_with_v", decode(16, 64).with(|problem| problem.k_rope(false).k_as_v(false))),
+    ];
+    for (feature, case) in dense(576).map(|(feature, case)| (feature, case.with(apart))).into_iter().chain(others) {
+        suite.case(&format!("two_tensors_{feature}"), case);
     }
 }
 

@@ -62,7 +62,9 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
         loosen(draw, &mut case);
     }
     let dtype = draw.pick(&[DType::Bf16, DType::F16]);
-    options(draw, case.dtype(dtype))
+    let case = options(draw, case.dtype(dtype));
+    let [q_rope, k_rope] = [(); 2].map(|()| draw.one_in(2) && head_dim == 576);
+    case.with(|problem| problem.q_rope(q_rope).k_rope(k_rope && k_as_v))
 }
 
 /// Lists of slots or of logical indices, or a window: alone, beside compressed entries or beside a list.

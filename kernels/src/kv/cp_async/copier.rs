@@ -3,6 +3,7 @@
 use fmha_params::attention::Args;
 use fmha_params::kv::{Operand, Storage};
 use fmha_params::pipeline::Work;
+use fmha_params::tensor::Rows;
 
 use super::{rows, transposed};
 use crate::kv::dense::KeyPlace;
@@ -33,11 +34,12 @@ impl<'a, const WARPS: u32> BlockCopier<'a, WARPS> {
     /// channels past the operand's last.
     pub fn start<const KEYS: u32, const DIM: u32>(self, work: &Work, block: u32, tile: Tile<KEYS, DIM>) {
         let (operand, warp) = (self.operand, self.warp);
-        let address = |row: u32| self.key_address(work, block * KEYS + row);
+        let tensors = [operand.rows, self.args.rope.k];
+        let address = |tensor, row: u32| self.key_address(tensor, work, block * KEYS + row);
         if operand.storage == Storage::Plain {
-            rows::start::<WARPS, 2, _, _>(tile, warp, operand.dim, address);
+            rows::start::<WARPS, 2, _, _>(tile, warp, operand.dim, tensors, address);
         } else if operand.storage == Storage::Fp8 || !self.may_be_transposed {
-            rows::start::<WARPS, 1, _, _>(tile, warp, operand.dim, address);
+            rows::start::<WARPS, 1, _, _>(tile, warp, operand.dim, tensors, address);
         } else {
             transposed::start::<WARPS, _, _>(tile, warp, self.args, work, block * KEYS);
         }
@@ -60,23 +62,24 @@ impl<'a, const WARPS: u32> BlockCopier<'a, WARPS> {
     /// A cheaper [`start`](Self::start), for a block that is wholly seen where [`is_even`](Self::is_even) holds.
     /// It finds the block at once, and starts the copies when the closure is called. They need no finishing.
     pub fn find_even<const KEYS: u32, const DIM: u32>(self, work: Work, block: u32) -> impl FnOnce(Tile<KEYS, DIM>) {
-        let (first, operand) = (self.stored_at(&work, block * KEYS + self.warp * (KEYS / WARPS)), self.operand);
+        let operand = self.operand;
+        let first = self.stored_at(operand.rows, &work, block * KEYS + self.warp * (KEYS / WARPS));
         move |tile| rows::start_evenly::<WARPS, _, _>(tile, self.warp, operand.dim, first, operand.rows.strides[1])
     }
 
-    /// Where the row of `key` lies, or 0 if it must not be read.
-    pub fn key_address(self, work: &Work, key: u32) -> u64 {
+    /// Where the row of `key` lies in `tensor`, or 0 if it must not be read.
+    pub fn key_address(self, tensor: Rows, work: &Work, key: u32) -> u64 {
         if work.seen.is_empty() {
             return 0;
         }
-        let address = self.stored_at(work, key.min(work.seen.end - 1));
+        let address = self.stored_at(tensor, work, key.min(work.seen.end - 1));
         if work.seen.contains(key) { address } else { 0 }
     }
 
     /// Where the row of a `key` below `work.seen.end` lies, or 0 if its page does not exist.
-    fn stored_at(self, work: &Work, key: u32) -> u64 {
+    fn stored_at(self, tensor: Rows, work: &Work, key: u32) -> u64 {
         let (KeyPlace { outer, token }, pages) = (KeyPlace::of(self.args, work, key), &self.args.pages);
-        let address = self.operand.rows.at(outer, token, work.kv_head);
+        let address = tensor.at(outer, token, work.kv_head);
         if (pages.table == 0) | (outer < pages.count) { address } else { 0 }
     }
 }

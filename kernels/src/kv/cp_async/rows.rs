@@ -1,7 +1,11 @@
 //! Rows whose channels are contiguous. Each of `WARPS` warps takes an equal run of a tile's rows.
 
+use fmha_params::Span;
+use fmha_params::kv::Rope;
 use fmha_params::pipeline::layout::{self, ROW_BYTES};
+use fmha_params::tensor::Rows;
 
+use crate::kv::rope;
 use crate::math::fp8;
 use crate::pipeline::tile::{Place, Tile};
 use crate::ptx::{copy, shared, warp};
@@ -36,11 +40,31 @@ impl<const BYTES: u32, const DIM: u32> Pass<BYTES, DIM> {
 
 /// Starts this warp's copies of rows with `channels` elements of `BYTES` bytes. The rest of the tile becomes zeros.
 ///
-/// `address` says where a row lies in a tensor of the call, or gives 0 for a row of zeros. Each lane asks for one row,
-/// so a page table is read once and with one latency.
+/// `address` says where a row lies in `tensor` or in that of its `rope`, or gives 0 for a row of zeros. Each lane asks
+/// for one row, so a page table is read once and with one latency.
 pub fn start<const WARPS: u32, const BYTES: u32, const ROWS: u32, const DIM: u32>(
     tile: Tile<ROWS, DIM>,
     warp: u32,
+    channels: u32,
+    [tensor, rope]: [Rows; 2],
+    address: impl Fn(Rows, u32) -> u64,
+) {
+    let start = |columns, channels, from| {
+        start_columns::<WARPS, BYTES, _, _>(tile, warp, columns, channels, |row| address(from, row))
+    };
+    if DIM > Rope::FIRST && rope::is_apart(rope) {
+        start(Span::new(0, Rope::FIRST), Rope::FIRST, tensor);
+        start(Span::new(Rope::FIRST, DIM), Rope::CHANNELS, rope);
+    } else {
+        start(Span::new(0, DIM), channels, tensor);
+    }
+}
+
+/// Fills those `columns` of the tile from one tensor.
+fn start_columns<const WARPS: u32, const BYTES: u32, const ROWS: u32, const DIM: u32>(
+    tile: Tile<ROWS, DIM>,
+    warp: u32,
+    columns: Span,
     channels: u32,
     address: impl Fn(u32) -> u64,
 ) {
@@ -54,7 +78,7 @@ pub fn start<const WARPS: u32, const BYTES: u32, const ROWS: u32, const DIM: u32
     for index in 0..share / count {
         let first = warp * share + index * count;
         let own = address(first + warp::lane() % count);
-        start_passes::<BYTES, _, _>(tile, first, count, channels, |row, down| {
+        start_passes::<BYTES, _, _>(tile, first, count, columns, channels, |row, down| {
             let [low, high] = [own as u32, (own >> 32) as u32].map(|half| warp::from_lane(half, row + down));
             (u64::from(high) << 32 | u64::from(low), low | high != 0)
         });
@@ -70,7 +94,7 @@ pub fn start_evenly<const WARPS: u32, const ROWS: u32, const DIM: u32>(
     stride: u64,
 ) {
     const { assert!((ROWS / WARPS).is_multiple_of(Pass::<2, DIM>::ROWS)) };
-    start_passes::<2, _, _>(tile, warp * (ROWS / WARPS), ROWS / WARPS, channels, |row, down| {
+    start_passes::<2, _, _>(tile, warp * (ROWS / WARPS), ROWS / WARPS, Span::new(0, DIM), channels, |row, down| {
         (first + u64::from(row) * stride + u64::from(down) * stride, first != 0)
     });
 }
@@ -81,6 +105,7 @@ fn start_passes<const BYTES: u32, const ROWS: u32, const DIM: u32>(
     tile: Tile<ROWS, DIM>,
     first: u32,
     count: u32,
+    columns: Span,
     channels: u32,
     source: impl Fn(u32, u32) -> (u64, bool),
 ) {
@@ -89,11 +114,13 @@ fn start_passes<const BYTES: u32, const ROWS: u32, const DIM: u32>(
     for pass in 0..count / Pass::<BYTES, DIM>::ROWS {
         let down = pass * Pass::<BYTES, DIM>::ROWS;
         let (address, exists) = source(row, down);
-        for step in 0..DIM / Pass::<BYTES, DIM>::COLUMNS {
+        for step in 0..columns.len() / Pass::<BYTES, DIM>::COLUMNS {
             let right = step * Pass::<BYTES, DIM>::COLUMNS;
             let from = address + u64::from(column * BYTES) + u64::from(right * BYTES);
             // SAFETY: a row that exists is a tensor's, aligned to 16 bytes and a multiple of them long.
-            unsafe { copy::start_or_zero(exists & (column + right < channels), place.at(down, right), from) }
+            unsafe {
+                copy::start_or_zero(exists & (column + right < channels), place.at(down, columns.start + right), from)
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ use super::pipelines::Pipelines;
 use super::source::{KvSource, Masks};
 use crate::kv::cp_async::BlockCopier;
 use crate::kv::dense::KeyPlace;
+use crate::kv::rope;
 use crate::kv::tma::BlockLoader;
 use crate::pipeline::work::SharedWork;
 use crate::ptx::warp;
@@ -87,10 +88,12 @@ impl Dense<'_> {
                 if let Some(throttle) = pipelines.rings.throttle.filter(|_| loader.is_multiple_of(4)) {
                     throttle.reach(&work, block);
                 }
-                let address = BlockCopier::<1>::keys(args, 0).key_address(&work, key(block));
+                let find = |tensor| BlockCopier::<1>::keys(args, 0).key_address(tensor, &work, key(block));
+                let (address, rope) =
+                    (find(args.k.rows), if rope::is_apart(args.rope.k) { find(args.rope.k) } else { 0 });
                 block += CTAS;
                 KeyPlace::prefetch(args, &work, key(block));
-                copier.copy_keys(args, address != 0, address, &mut turns);
+                copier.copy_keys(args, address != 0, address, rope, &mut turns);
             }
             turns.turn = block - blocks.end;
         }

@@ -12,9 +12,11 @@ use core::array::from_fn;
 use fmha_params::attention::Args;
 use fmha_params::pipeline::Work;
 use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
+use fmha_params::tensor::Rows;
 
 use super::config::{CTAS, HAS_FIFTH_SLAB, KeyTile, SHARED, TILING, own_row, rank};
 use super::pipelines::Pipelines;
+use crate::kv::rope;
 use crate::pipeline::ring::Producer;
 use crate::pipeline::tile::Tile;
 use crate::ptx::barrier::Barrier;
@@ -89,23 +91,25 @@ impl Copier {
     /// Copies the warpgroup's part of this CTA's Q, in the order of slabs that the copy to tensor memory wants.
     pub fn copy_queries(self, args: &Args, work: &Work, turns: &mut Turns) {
         let row = own_row(&args.schedule, 0, self.looked_up_row());
-        let address = args.q.at(work.q_outer, work.token + row.token.min(work.tokens - 1), work.head + row.head);
+        let address =
+            |tensor: Rows| tensor.at(work.q_outer, work.token + row.token.min(work.tokens - 1), work.head + row.head);
         let (first, slabs) = if CTAS == 1 { (4 * self.half, [0, 1, 2, 3]) } else { (2 * turns.turn, [0, 4, 1, 5]) };
-        let (rows, (tile, full)) = (Self::rows(row.token < work.tokens, address), turns.acquire());
+        let (rows, (tile, full)) = (Self::rows(row.token < work.tokens, address(args.q)), turns.acquire());
         // One CTA's first slab has a buffer of its own.
         self.copy(rows, first, slabs, CTAS > 1 || self.half != 0, tile);
         if HAS_FIFTH_SLAB && turns.turn == 0 {
-            self.copy_fifth_slab(args, rows, true, tile);
+            self.copy_fifth_slab(args, Self::rotary(rows, args.rope.q, address(args.rope.q)), true, tile);
         }
         copy::arrive_when_done(full);
     }
 
-    /// Copies a block of 16-bit keys, of which the looked-up one lies at `address` if it `exists`.
-    pub fn copy_keys(self, args: &Args, exists: bool, address: u64, turns: &mut Turns) {
+    /// Copies a block of 16-bit keys, of which the looked-up one lies at `address` if it `exists`. If its rotary channels lie
+    /// apart, they are at `rope`.
+    pub fn copy_keys(self, args: &Args, exists: bool, address: u64, rope: u64, turns: &mut Turns) {
         let (rows, (tile, full)) = (Self::rows(exists, address), turns.acquire());
         self.copy(rows, SLABS as u32 * self.half, [0, 1, 2, 3], true, tile);
         if HAS_FIFTH_SLAB {
-            self.copy_fifth_slab(args, rows, warp::lane() % 8 / 4 == self.half, tile);
+            self.copy_fifth_slab(args, Self::rotary(rows, args.rope.k, rope), warp::lane() % 8 / 4 == self.half, tile);
         }
         copy::arrive_when_done(full);
     }
@@ -123,11 +127,19 @@ impl Copier {
         }
     }
 
+    /// The rotary channels of the `rows`. If there is a `tensor` of them, the looked-up row's are at `address`.
+    fn rotary(rows: [(bool, u64); ROWS], tensor: Rows, address: u64) -> [(bool, u64); ROWS] {
+        if rope::is_apart(tensor) {
+            from_fn(|row| (rows[row].0, warp::address_from_neighbour::<8>(address, row as u32)))
+        } else {
+            rows.map(|(exists, address)| (exists, address + u64::from(2 * TILING.v_dim)))
+        }
+    }
+
     /// The lanes that do not `take` their channels write zeros.
     fn copy_fifth_slab(self, args: &Args, rows: [(bool, u64); ROWS], take: bool, tile: Half) {
         for row in 0..ROWS {
-            let (exists, from) =
-                (rows[row].0 & take, rows[row].1 + u64::from(2 * TILING.v_dim + warp::lane() % 8 * 16));
+            let (exists, from) = (rows[row].0 & take, rows[row].1 + u64::from(warp::lane() % 8 * 16));
             // SAFETY: a row that exists lies in its tensor, and if it has more than 512 channels it has 576.
             unsafe { copy::exactly::<16>(args.k.dim > TILING.v_dim, exists, self.target(tile, row, SLABS), from) };
         }

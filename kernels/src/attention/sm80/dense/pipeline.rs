@@ -7,6 +7,7 @@ use fmha_params::Span;
 use fmha_params::attention::Args;
 use fmha_params::kv::Storage;
 use fmha_params::pipeline::{Row, Work};
+use fmha_params::tensor::Rows;
 
 use super::config::{KEYS, KeyTile, PLAN, QueryTile, TILING, ValueTile};
 use crate::kv::cp_async::{BlockCopier, rows};
@@ -36,8 +37,8 @@ impl<'a> Pipeline<'a> {
     /// Starts the copies of Q and of the first blocks.
     pub fn start(&mut self) {
         let (args, work) = (self.args, self.work.read());
-        let address = |row| query_address(args, &work, row);
-        rows::start::<{ PLAN.warps }, 2, _, _>(Self::queries(), self.warp, args.k.dim, address);
+        let address = |tensor, row| query_address(args, tensor, &work, row);
+        rows::start::<{ PLAN.warps }, 2, _, _>(Self::queries(), self.warp, args.k.dim, [args.q, args.rope.q], address);
         let mut block = warp::uniform(work.blocks.start);
         loop {
             self.refill_with_keys(block);
@@ -146,9 +147,9 @@ impl<'a> Pipeline<'a> {
     }
 }
 
-/// Where a row of the tile lies in Q, or 0 if it does not exist.
-fn query_address(args: &Args, work: &Work, row: u32) -> u64 {
+/// Where a row of the tile lies in a `tensor` of Q, or 0 if it does not exist.
+fn query_address(args: &Args, tensor: Rows, work: &Work, row: u32) -> u64 {
     let Row { token, head } = Row::new(&args.schedule, 0, row);
-    let address = args.q.at(work.q_outer, work.token + token, work.head + head);
+    let address = tensor.at(work.q_outer, work.token + token, work.head + head);
     if token < work.tokens { address } else { 0 }
 }

@@ -10,7 +10,7 @@ use fmha_params::pipeline::{Call, Work};
 use super::config::{QK_DIM, STAGES, blocks_of, release, works};
 use super::source::KvSource;
 use super::stage::{Filler, Side};
-use crate::kv::tma::subtile_box;
+use crate::kv::tma::query_box;
 use crate::pipeline::scheduler::ThisWarp;
 use crate::ptx::tma::{Map, Reuse};
 use crate::ptx::{pdl, warp};
@@ -67,9 +67,9 @@ pub fn run(source: impl KvSource, stage: u32) {
 
 /// A lane loads one slab.
 fn load_query(source: impl KvSource, work: &Work, filler: Filler) {
-    let (args, map, slab) = (source.args(), Map::new(&source.maps().q), warp::lane());
-    let (place, slab_bytes) =
-        (subtile_box(args, work, 0, slab), args.schedule.subtile_tokens * args.schedule.tile_heads * ROW_BYTES);
+    let (args, slab) = (source.args(), warp::lane());
+    let (map, place) = query_box(source.maps(), args, work, 0, slab);
+    let slab_bytes = args.schedule.subtile_tokens * args.schedule.tile_heads * ROW_BYTES;
     if slab < QK_DIM / 64 {
         map.prefetch(place);
     }

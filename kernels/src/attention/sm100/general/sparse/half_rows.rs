@@ -34,7 +34,7 @@ pub fn run(call: &SparseArgs, pipelines: Pipelines, copier: u32) {
                 }
                 copier.store(codes, turns.acquire());
             } else {
-                copier.copy_keys(&call.args, place.exists, place.channels, &mut turns);
+                copier.copy_keys(&call.args, place.exists, place.channels, 0, &mut turns);
             }
         }
         turns.turn = block - blocks.end;
