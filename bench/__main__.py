@@ -61,6 +61,7 @@ def main(options: argparse.Namespace) -> int:
     if options.out:
         (options.out / "bench.svg").write_text(chart.svg(results), encoding="utf-8")
         (options.out / "skew.svg").write_text(chart.skew_svg(results), encoding="utf-8")
+        (options.out / "layer.svg").write_text(chart.layer_svg(results), encoding="utf-8")
         (options.out / "bench.md").write_text(report.markdown(results, "bench.svg"), encoding="utf-8")
         print(f"The report is {options.out / 'bench.md'}")
     return 0 if results.complete else 1

@@ -4,6 +4,7 @@ import itertools
 import math
 from html import escape
 
+from . import layer_time
 from .results import Results
 
 WIDTH, LEFT, RIGHT, TOP, LINE = 800, 170, 600, 64, 24
@@ -79,6 +80,38 @@ def skew_svg(results: Results) -> str:
         shapes += [f'<circle cx="{x}" cy="{y}" r="3" fill="{colour}"/>' for x, y in places]
         shapes.append(_text(RIGHT + 24, TOP + LINE * index + 4, group, f'fill="{colour}" font-weight="600"'))
     return _picture(shapes, bottom + 28)
+
+
+def layer_svg(results: Results) -> str:
+    """For each phase and context, a bar of the shares of DeepSeek-V4's calls in a layer's time, if all were timed."""
+    name, (left, right, y) = results.contenders[0], (100, 700, TOP + LINE)
+    times = {row.name: row.ours[name] for row in results.rows if name in row.ours}
+    card = f" on {results.card.name}" if results.card else ""
+    shapes = [
+        _text(16, 26, f"Where the time of a CSA layer of DeepSeek-V4-Flash goes{card}", HEADING),
+        _text(16, 45, "Numbers are microseconds. The layer's matrix products are not included."),
+    ]
+    for index, (kind, colour) in enumerate(zip(layer_time.calls("decode", 0), SERIES, strict=True)):
+        x = left + index * (right - left) // len(SERIES)
+        shapes += [f'<path d="M{x} {TOP}h10" stroke="{colour}" stroke-width="10"/>', _text(x + 14, TOP + 4, kind)]
+    for phase, heading in layer_time.PHASES.items():
+        shapes.append(_text(left, y + 8, heading, 'font-weight="600"'))
+        for context in layer_time.CONTEXTS:
+            y, kinds = y + LINE, layer_time.calls(phase, context).values()
+            tokens = f"{context >> 20}M" if context >> 20 else f"{context >> 10}k"
+            shapes.append(_text(left - 10, y + 4, f"{tokens} tokens", 'text-anchor="end"'))
+            if any(call.name not in times for kind in kinds for call in kind):
+                shapes.append(_text(left, y + 4, "not timed"))
+                continue
+            parts = [sum(times[call.name] for call in kind) for kind in kinds]
+            ends = [round(left + (right - left) * time / sum(parts), 1) for time in [0, *itertools.accumulate(parts)]]
+            for time, (start, end), colour in zip(parts, itertools.pairwise(ends), SERIES, strict=True):
+                shapes.append(f'<path d="M{start} {y}H{end}" stroke="{colour}" stroke-width="18"/>')
+                if end - start > 8 * len(label := f"{time:,.0f}"):
+                    shapes.append(_text(round((start + end) / 2, 1), y + 4, label, 'text-anchor="middle" fill="white"'))
+            shapes.append(_text(right + 60, y + 4, f"{sum(parts):,.0f}", 'text-anchor="end" font-weight="600"'))
+        y += LINE + 8
+    return _picture(shapes, y)
 
 
 def _picture(shapes: list[str], height: int) -> str:

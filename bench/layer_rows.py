@@ -172,16 +172,24 @@ class Append(Rows):
 
 @dataclass(frozen=True)
 class Compress(Rows):
-    """One sequence's prefill, into entries of 584 bytes or index keys of 132."""
+    """So many `tokens` of each sequence, into entries of 584 bytes or index keys of 132."""
 
     tokens: int
     ratio: int
     dim: int
     dtype: torch.dtype = torch.float32
+    batch: int = 1
+    earlier: int = 0
+    """The tokens before them, which are in the ring. A call must not overwrite those."""
 
     @property
     def name(self) -> str:
-        return f"compress t{self.tokens} r{self.ratio} d{self.dim} {'f32' if self.dtype == torch.float32 else 'bf16'}"
+        batch, dtype = f" b{self.batch}" * (self.batch > 1), "f32" if self.dtype == torch.float32 else "bf16"
+        return f"compress{batch} t{self.tokens} r{self.ratio} d{self.dim} {dtype}"
+
+    @property
+    def entries(self) -> int:
+        return (self.earlier + self.tokens) // self.ratio
 
     @property
     def record(self) -> int:
@@ -197,21 +205,21 @@ class Compress(Rows):
 
     @property
     def bytes(self) -> int:
-        per_column = 2 * self.tokens * self.dtype.itemsize + 4 * self.ratio + 8 * self.ring_rows
-        return self.columns * per_column + self.tokens // self.ratio * (self.record + 256)
+        per_column = self.batch * (2 * self.tokens * self.dtype.itemsize + 8 * self.ring_rows) + 4 * self.ratio
+        return self.columns * per_column + self.batch * self.entries * (self.record + 256)
 
     def inputs(self) -> Inputs:
-        kv, gate = torch.randn(1, self.tokens, 2 * self.columns, dtype=self.dtype).chunk(2, -1)
-        pool = _pool(self.tokens // self.ratio, self.record)
+        kv, gate = torch.randn(self.batch, self.tokens, 2 * self.columns, dtype=self.dtype).chunk(2, -1)
+        pool = _pool(self.batch * -(-self.entries // PAGE_SIZE) * PAGE_SIZE, self.record)
         return {
             "pool": pool,
             "kv": kv,
             "gate": gate,
             "bias": torch.randn(self.ratio, self.columns),
-            "state": torch.zeros(1, self.ring_rows, 2 * self.columns),
-            "kv_lens": torch.tensor([self.tokens], dtype=torch.int32),
-            "page_table": arange(len(pool))[None],
-            "rope_table": rope_table(self.tokens),
+            "state": torch.randn(self.batch, self.ring_rows, 2 * self.columns),
+            "kv_lens": torch.full((self.batch,), self.earlier + self.tokens, dtype=torch.int32),
+            "page_table": arange(len(pool)).view(self.batch, -1),
+            "rope_table": rope_table(self.earlier + self.tokens),
             "weight": torch.randn(self.dim),
         }
 
@@ -219,8 +227,10 @@ class Compress(Rows):
         return lambda: (fmha.compress(**x, compress_ratio=self.ratio, **options), x["pool"])[1]
 
     def checker(self, x: Inputs) -> Callable[[Tensor], float]:
-        entries = _samples(self.tokens // self.ratio, x["kv"].device)
-        rows = torch.stack([pooled(x["kv"][0], x["gate"][0], x["bias"], entry) for entry in entries.tolist()])
+        first = self.earlier // self.ratio
+        entries = first + _samples(self.entries - first, x["kv"].device)
+        kv, gate = torch.cat([x["state"][0, : self.earlier], torch.cat([x["kv"][0], x["gate"][0]], 1)]).chunk(2, 1)
+        rows = torch.stack([pooled(kv, gate, x["bias"], entry) for entry in entries.tolist()])
         right = transformed(rows[:, None], x["rope_table"][entries * self.ratio], weight=x["weight"])
         return lambda pool: _error(stored_rows(pool, entries), right, True)
 
