@@ -1,7 +1,9 @@
 """DeepGEMM's FP8 scores, followed by SGLang's exact top-k. `visible` is the keys that each `[batch, token]` sees."""
 
 import functools
+import hashlib
 import importlib.util
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -72,9 +74,16 @@ def _folder(package: str) -> Path:
 
 @functools.cache
 def _sglang() -> Any:
-    """SGLang ships its top-k as a header, which nvcc compiles behind TVM's foreign function interface."""
     from tvm_ffi import load_module
 
+    return load_module(str(_sglang_library()))
+
+
+def _sglang_library() -> Path:
+    """SGLang ships its top-k as a header, which nvcc compiles behind TVM's foreign function interface.
+
+    That takes a minute or more, so the library is kept in the user's cache.
+    """
     tvm, kernels = _folder("tvm_ffi"), _folder("sglang") / "kernels" / "jit"
     headers = [f"tvm/ffi/{name}.h" for name in ("container/tensor", "dtype", "error", "extra/c_env_api", "function")]
     includes = "".join(f"#include <{header}>\n" for header in [*headers, "deepseek_v4/topk_v2.cuh"])
@@ -82,12 +91,21 @@ def _sglang() -> Any:
         f"TVM_FFI_DLL_EXPORT_TYPED_FUNC({name}, (TopKKernel<true>::{name}));\n"
         for name in ("plan", "transform_paged", "transform_ragged")
     )
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(folder, "topk.cu"), Path(folder, "topk.so")
-        source.write_text(f"{includes}namespace sglang {{\n{exports}}}\n")
-        command = ["nvcc", str(source), f"--output-file={library}", "--shared", "--compiler-options=-fPIC", "-O3"]
-        command += ["--std=c++20", "--expt-relaxed-constexpr", "--generate-code=arch=compute_90a,code=sm_90a"]
-        command += [f"-DSGL_{name}={value}" for name, value in SGLANG_SETTINGS.items()]
-        command += [f"-I{path}" for path in (kernels / "include", kernels / "csrc", tvm / "include")]
-        subprocess.run([*command, f"-L{tvm / 'lib'}", "-ltvm_ffi"], check=True, capture_output=True)
-        return load_module(str(library))
+    source = f"{includes}namespace sglang {{\n{exports}}}\n"
+    flags = ["--shared", "--compiler-options=-fPIC", "-O3", "--std=c++20", "--expt-relaxed-constexpr"]
+    flags += ["--generate-code=arch=compute_90a,code=sm_90a", "--ptxas-options=--split-compile=0"]
+    flags += [f"-DSGL_{name}={value}" for name, value in SGLANG_SETTINGS.items()]
+
+    included = [*kernels.glob("include/**/*.*h"), *kernels.glob("csrc/deepseek_v4/*.*h"), *tvm.glob("include/**/*.h")]
+    digest = hashlib.sha256(repr([source, flags, sorted(path.read_bytes() for path in included)]).encode())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fmha")
+    library = cache / f"sglang_topk_{digest.hexdigest()[:16]}.so"
+    if not library.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        flags += [f"-I{path}" for path in (kernels / "include", kernels / "csrc", tvm / "include")]
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            Path(folder, "topk.cu").write_text(source)
+            command = ["nvcc", "topk.cu", "--output-file=topk.so", *flags, f"-L{tvm / 'lib'}", "-ltvm_ffi"]
+            subprocess.run(command, check=True, capture_output=True, cwd=folder)
+            Path(folder, "topk.so").replace(library)
+    return library
