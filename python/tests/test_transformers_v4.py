@@ -8,6 +8,7 @@ import torch
 
 from support import DEVICE
 
+pytest.importorskip("transformers", minversion="5.27")
 modeling = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
 
 from transformers import DynamicCache, StaticCache  # noqa: E402
