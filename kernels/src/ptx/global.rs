@@ -176,8 +176,20 @@ pub fn prefetch(address: u64) {
     unsafe { ordered!("prefetch.global.L2 [{}];", in(reg64) address) }
 }
 
+/// [`prefetch`] in the lanes with `condition`. Lanes that name one line do not share a request, as those of a load do.
+pub fn prefetch_if(condition: bool, address: u64) {
+    // SAFETY: it changes only a cache, and cannot fault.
+    unsafe { only_if!(condition, "prefetch.global.L2 [{1}];", in(reg64) address) }
+}
+
 /// Brings the line at `address` into this SM's L1.
 pub fn prefetch_near(address: u64) {
     // SAFETY: it changes only a cache, and cannot fault.
     unsafe { ordered!("prefetch.global.L1 [{}];", in(reg64) address) }
+}
+
+/// [`prefetch_near`] in the lanes with `condition`.
+pub fn prefetch_near_if(condition: bool, address: u64) {
+    // SAFETY: it changes only a cache, and cannot fault.
+    unsafe { only_if!(condition, "prefetch.global.L1 [{1}];", in(reg64) address) }
 }

@@ -52,10 +52,8 @@ fn compute(args: &CompressArgs, room: u32, member: u32) {
     // SAFETY: the table has this column.
     let page = unsafe { global::load_or(is_first & exists & (column < args.max_pages), listed, u32::MAX) };
     if exists {
-        if member == 0 {
-            // The next kernel finds the angles in L2.
-            global::prefetch(args.transform.angles(entry << bits) + u64::from(8 * warp::lane()));
-        }
+        // The next kernel finds both lines of the angles in L2.
+        global::prefetch_if((member == 0) & (warp::lane() < 2), args.transform.angles(entry << bits) + u64::from(128 * warp::lane()));
         pool(args, index, sequence, entry, member, args.pooled + u64::from(room) * u64::from(4 * args.width.dim()));
     }
     let slot = if page < args.pages { page * args.cache.page_size.value() + row } else { NO_SLOT };

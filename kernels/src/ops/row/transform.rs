@@ -8,7 +8,7 @@ use fmha_params::ops::row::Transform;
 
 use super::lane::{Lane, Pairs, Values};
 use crate::math::rope;
-use crate::ptx::{global, math, warp};
+use crate::ptx::{cta, global, math, warp};
 
 /// The cosines and sines of the four pairs of a lane's second chunk.
 #[derive(Clone, Copy)]
@@ -32,9 +32,9 @@ impl Angles {
 
 /// Brings the weight into L1 under the rows' loads. In registers it would cost a quarter of the warps.
 pub fn prefetch_weight(steps: &Transform, lane: Lane) {
-    if steps.weight != 0 {
-        lane.columns.into_iter().for_each(|column| global::prefetch_near(steps.weight + 4 * u64::from(column)));
-    }
+    // Each of these threads takes 128 bytes.
+    let column = 32 * cta::thread();
+    global::prefetch_near_if((steps.weight != 0) & (column < lane.width.dim()), steps.weight + 4 * u64::from(column));
 }
 
 /// Every step, and the one rounding.
