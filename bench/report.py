@@ -18,6 +18,7 @@ PEERS = {
     "prefill are not timed",
     "deepgemm": "DeepGEMM's FP8 scores and SGLang's top-k, with their schedules made ahead and not timed",
     "fmha-random": "fmha on scores in random order",
+    "fmha-neighbour": "fmha on the nearest call that takes a fast path",
     "fmha-dense": "fmha on the same keys with no pages",
     "fmha-even": "fmha on as many keys, in sequences of one length",
     "fmha-two-calls": "fmha on the prefills and on the decodes, as two calls",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import indexer, layer_rows, layer_time, serving, v4
+from . import indexer, layer_rows, layer_time, serving, slow, v4
 from .dense import Dense, Fp8Cache, Paged, Sm80, Uneven, Window
 from .workload import Workload
 
@@ -64,10 +64,10 @@ _GROUPS: dict[str, Sequence[Workload]] = {
     "v4-few-heads-decode": [v4.Decode(128, heads, 512) for heads in (8, 16)],
     "v4-hca-prefill": [v4.HcaPrefill(4096, heads, 512) for heads in (64, 8)],
     "v4-fp8-prefill": [v4.Fp8Prefill(4096, 64, 512)],
-    "v41-decode": [v4.V41Decode(batch, 64, 512, entry_bytes=size) for size in (528, 288) for batch in (1, 128)],
     "v4-csa-prefill": [v4.CsaPrefill(4096, 64, 512)],
     "v4-csa-decode": [v4.CsaDecode(batch, 64, 512) for batch in (1, 32, 128)],
     **serving.GROUPS,
+    **slow.GROUPS,
     **layer_rows.GROUPS,
     **layer_time.GROUPS,
     **indexer.GROUPS,

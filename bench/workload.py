@@ -15,7 +15,8 @@ Call = Callable[[], Tensor]
 EVEN = "fmha-even"
 COPY = "copy"
 RANDOM = "fmha-random"
-UNCHECKED = (EVEN, COPY, RANDOM)
+NEIGHBOUR = "fmha-neighbour"
+UNCHECKED = (EVEN, COPY, RANDOM, NEIGHBOUR)
 """The peers that solve another problem than their row's."""
 
 

@@ -27,6 +27,10 @@ impl Kernel {
         if let Keys::Gathered { .. } = problem.keys {
             let has_v41 = problem.keys.pools().any(|pool| pool.format.quantised().is_some());
             let tiling = family.sparse_tiling().filter(|_| family.reads_v41() == has_v41)?;
+            let is_older_fp8 = |format| matches!(format, Format::Fp8V4 | Format::Fp8V32);
+            if matches!(family, Family::Sm90MlaSparse(_, true)) && problem.keys.pools().any(|pool| is_older_fp8(pool.format)) {
+                return None;
+            }
             let clocks = |format| if format == Format::Plain { tiling.plain_clocks } else { tiling.fp8_clocks };
             let slowest = problem.keys.pools().try_fold(0, |most, pool| Some(clocks(pool.format)?.max(most)))?;
             let (block_clocks, tile_clocks) = (slowest.into(), tiling.tile_clocks.into());
@@ -77,12 +81,13 @@ impl Kernel {
             return is_wide_enough && suits_decode(problem, tiling, queries);
         }
         let takes_values = match self.family {
-            Family::Sm80Dense(_) => true,
+            Family::Sm80Dense(_) => arch == Arch::Sm80 || problem.transposed_v,
+            Family::Sm90Mla(_) if problem.transposed_v => false,
             family if family.halves_rows() => problem.k_as_v && problem.v_dim == tiling.v_dim as usize,
             _ => !problem.k_as_v || tiling.takes_keys_as_values(),
         };
         // The Ampere kernel takes anything. Later architectures use it only for what their own kernels cannot convert.
-        let takes_source = arch == Arch::Sm80 || tiling.source == source(problem);
+        let takes_source = arch == Arch::Sm80 || tiling.source == source(problem, arch);
         // Two sub-tiles leave too few threads to copy for decode.
         let suits_all_sizes = !(tiling.source == Source::Converted && tiling.subtiles > 1);
         tiling.softmax
@@ -98,7 +103,7 @@ pub(super) fn why_none(problem: &Problem) -> String {
     let Problem { head_dim, v_dim, .. } = problem;
     let storage = match problem.keys {
         Keys::Gathered { .. } => " in these pools",
-        _ if source(problem) == Source::Converted => " in FP8 or transposed",
+        _ if problem.transposed_v || problem.format == Format::Fp8 => " in FP8 or transposed",
         _ => "",
     };
     format!("there is no kernel for keys of {head_dim} channels and values of {v_dim}{storage}")
@@ -109,8 +114,10 @@ fn has_small_runs(problem: &Problem) -> bool {
     matches!(problem.keys, Keys::Paged { page_size, .. } if !page_size.is_multiple_of(8))
 }
 
-fn source(problem: &Problem) -> Source {
-    if problem.transposed_v || problem.format == Format::Fp8 || has_small_runs(problem) && problem.head_dim <= 256 {
+fn source(problem: &Problem, arch: Arch) -> Source {
+    // Blackwell's threads copy wide keys in any case.
+    let needs_threads = has_small_runs(problem) && (problem.head_dim <= 256 || arch == Arch::Sm90);
+    if problem.transposed_v || problem.format == Format::Fp8 || needs_threads {
         Source::Converted
     } else {
         Source::Direct
@@ -137,7 +144,7 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
         // A third sub-tile is nearly free only where the softmax sets the pace.
         block *= 1.16;
     }
-    if tiling.source == Source::Converted {
+    if tiling.source == Source::Converted && !matches!(family, Family::Sm90Mla(_)) {
         block += keys * width / 12.0;
     }
     if family.shares_products() {

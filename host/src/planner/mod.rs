@@ -37,7 +37,8 @@ pub(crate) fn plan(problem: &Problem, target: Target) -> Result<Vec<Pass>> {
     let longest = saturate(problem.queries.max_len()).max(1);
     let all = fastest(problem, target, Span::ALL, longest)?;
     let is_free = problem.splits.is_none() && !problem.batch_invariant;
-    let converts = all.family.tiling().is_some_and(|tiling| tiling.source == Source::Converted);
+    let converts = !matches!(all.family, Family::Sm90Mla(_))
+        && all.family.tiling().is_some_and(|tiling| tiling.source == Source::Converted);
     if !(is_free && converts && all.schedule.is_planned && longest > FEW_QUERIES && may_hold_decodes(problem)) {
         return Ok(vec![all]);
     }

@@ -103,3 +103,8 @@ pub fn pairs_times<const N: usize, const PAIRS: usize>(words: [u32; N], factor: 
     const { assert!(PAIRS == 2 * N) };
     core::array::from_fn(|i| fp8::pair_times(words[i / 2], [[0, 1], [2, 3]][i % 2], factor))
 }
+
+/// The UE8M0 scale in one `byte` of `word`, twice over in bf16. The least is subnormal there, and the largest infinite.
+pub fn power(word: u32, byte: u32) -> u32 {
+    (math::permute_bytes([word, 0], 0x4440 + byte) << 7).max(1 << 6) * 0x1_0001
+}

@@ -13,6 +13,12 @@ pub fn lane_afresh() -> u32 {
     from_lane(lane(), lane()) % 32
 }
 
+/// [`lane`], read anew from a register of its own. That is slow, but leaves nothing to keep for a path that is rare.
+pub fn lane_by_hardware() -> u32 {
+    let lane: u32 = pure!(reg32: "mov.u32 {}, %laneid;");
+    lane % 32
+}
+
 /// This warp's number in its CTA.
 pub fn index() -> u32 {
     uniform(super::cta::thread() / 32)

@@ -16,8 +16,8 @@ pub enum Family {
     Sm90Dense(Tiling),
     /// Hopper attention for values of 512 channels.
     Sm90Mla(Tiling),
-    /// The same over sparse KV of exactly this many channels.
-    Sm90MlaSparse(u32),
+    /// The same over sparse KV of exactly this many channels, and whether that is in V4.1's records.
+    Sm90MlaSparse(u32, bool),
     /// Hopper attention over sparse KV of 512 channels, with the keys as the tall side of the products.
     Sm90SparseDecode(sm90::sparse_decode::Shape),
     /// Blackwell attention.
@@ -59,7 +59,7 @@ impl Family {
             Self::Sm90Dense(_) => "sm90_dense",
             Self::Sm90Decode(_) => "sm90_decode",
             Self::Sm90Mla(_) => "sm90_mla",
-            Self::Sm90MlaSparse(_) => "sm90_mla_sparse",
+            Self::Sm90MlaSparse(..) => "sm90_mla_sparse",
             Self::Sm90SparseDecode(_) => "sm90_sparse_decode",
             Self::Sm100Dense(..) => "sm100_dense",
             Self::Sm100Sparse(..) => "sm100_sparse",
@@ -114,7 +114,7 @@ impl Family {
         match self {
             Self::Sm80Sparse(shape) => Some(shape.sparse_tiling()),
             Self::Sm90SparseDecode(shape) => Some(shape.sparse_tiling()),
-            Self::Sm90MlaSparse(qk_dim) => Some(sm90::mla::sparse_tiling(qk_dim)),
+            Self::Sm90MlaSparse(qk_dim, _) => Some(sm90::mla::sparse_tiling(qk_dim)),
             Self::Sm100Sparse(qk_dim, form) => Some(sm100::sparse_tiling(qk_dim, form)),
             Self::Sm100SparseDecode(rows) => Some(sm100::sparse_decode::sparse_tiling(rows)),
             _ => None,
@@ -123,7 +123,7 @@ impl Family {
 
     /// Whether it reads V4.1's records. It is used only where a pool has them.
     pub const fn reads_v41(self) -> bool {
-        matches!(self, Self::Sm80Sparse(shape) if shape.reads_v41)
+        matches!(self, Self::Sm80Sparse(sm80::sparse::Shape { reads_v41: true, .. }) | Self::Sm90MlaSparse(_, true))
     }
 
     /// Whether it takes sparse keys that are narrower than its tile.
@@ -134,7 +134,7 @@ impl Family {
     /// Whether two CTAs can [share their loads](crate::pipeline::Schedule::shares_loads).
     pub const fn shares_loads(self) -> bool {
         matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && tiling.qk_dim.div_ceil(64) % 2 == 0 && matches!(tiling.source, Source::Direct))
-            || matches!(self, Self::Sm90Mla(_))
+            || matches!(self, Self::Sm90Mla(Tiling { source: Source::Direct, .. }))
     }
 
     /// Whether it can run in [`Order::StreamK`](crate::pipeline::Order::StreamK). Three sub-tiles are never the choice
@@ -148,7 +148,7 @@ impl Family {
     pub const fn elements(self) -> &'static [Element] {
         match (self, self.tiling()) {
             (Self::Sm90SparseDecode(sm90::sparse_decode::Shape { is_fp8: true, .. }), _)
-            | (Self::Sm80Sparse(sm80::sparse::Shape { reads_v41: true, .. }), _)
+            | (Self::Sm80Sparse(sm80::sparse::Shape { reads_v41: true, .. }) | Self::Sm90MlaSparse(_, true), _)
             | (Self::Sm100SparseDecode(_) | Self::Plan, _)
             | (Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge, _)
             | (_, Some(Tiling { softmax: false, .. })) => &[Element::Bf16],
@@ -162,7 +162,7 @@ impl Family {
             Self::Sm80Dense(tiling) => sm80::dense::footprint(tiling),
             Self::Sm90Dense(tiling) => sm90::dense::footprint(tiling),
             Self::Sm90Mla(tiling) => sm90::mla::footprint(tiling.qk_dim),
-            Self::Sm90MlaSparse(qk_dim) => sm90::mla::footprint(qk_dim),
+            Self::Sm90MlaSparse(qk_dim, _) => sm90::mla::footprint(qk_dim),
             Self::Sm100Dense(tiling, form) => sm100::footprint(tiling, form),
             Self::Sm100Sparse(qk_dim, form) => sm100::footprint(sm100::sparse(qk_dim, form), form),
             Self::Sm100SparseDecode(_) => sm100::sparse_decode::FOOTPRINT,

@@ -150,7 +150,7 @@ impl Compiler {
         if matches!(
             variant.family,
             Family::Sm90Mla(_)
-                | Family::Sm90MlaSparse(_)
+                | Family::Sm90MlaSparse(..)
                 | Family::Sm90SparseDecode(_)
                 | Family::Sm100Sparse(..)
                 | Family::Sm100SparseDecode(_)

@@ -51,15 +51,10 @@ impl Groups {
             let codes = places.map(|[key, channel]| e2m1_to_e4m3(shared::load(self.codes.of(key) + channel / 2)));
             (codes, from_fn(|i| fp8::dequantise_pair(words[i], [bytes[i]; 2])))
         } else {
-            (places.map(|[key, channel]| self.codes.load(key, channel)), from_fn(|i| power(words[i], bytes[i])))
+            (places.map(|[key, channel]| self.codes.load(key, channel)), from_fn(|i| format::power(words[i], bytes[i])))
         };
         from_fn(|i| format::pairs_times::<2, 4>(codes[i], UNIT).map(|pair| fp8::times(pair, scales[i])))
     }
-}
-
-/// The UE8M0 scale in one `byte` of `word`, twice over in bf16. The least is subnormal there, and the largest infinite.
-fn power(word: u32, byte: u32) -> u32 {
-    (math::permute_bytes([word, 0], 0x4440 + byte) << 7).max(1 << 6) * 0x1_0001
 }
 
 /// Eight codes, exactly. Each half of a byte selects a magnitude with its low bits, and its top bit makes the second

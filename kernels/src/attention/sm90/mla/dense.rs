@@ -1,4 +1,4 @@
-//! The source of dense, ragged and paged keys, which TMA loads.
+//! The source of dense, ragged and paged keys, which TMA loads unless they are [`converted`].
 
 use fmha_params::Span;
 use fmha_params::attention::sm90::mla::KEYS;
@@ -7,7 +7,9 @@ use fmha_params::kv::Storage;
 use fmha_params::kv::tma::Maps;
 use fmha_params::pipeline::layout::ROW_BYTES;
 
-use super::config::QK_DIM;
+use super::config::{IS_CONVERTED, QK_DIM};
+use super::thread::Thread;
+use super::{converted, copied};
 use super::source::KvSource;
 use super::stage::{Filler, Side, Stage};
 use crate::kv::tma::{BlockLoader, sharing_ctas};
@@ -23,8 +25,8 @@ struct Dense<'a> {
 }
 
 impl KvSource for Dense<'_> {
-    /// The one that announces TMA's bytes.
-    const LOAD_ARRIVALS: u32 = 1;
+    /// TMA needs only the one that announces its bytes.
+    const LOAD_ARRIVALS: u32 = if IS_CONVERTED { copied::LOAD_ARRIVALS } else { 1 };
 
     /// The blocks that need none.
     type Masks = Span;
@@ -46,6 +48,9 @@ impl KvSource for Dense<'_> {
         };
         let block = work.read().blocks.start + (index >> shift);
         pdl::wait();
+        if IS_CONVERTED {
+            return converted::load(args, if index & shift == 1 { args.v } else { args.k }, work, block, filler);
+        }
         let found = loader.find_block::<KEYS>(&work.read(), block);
         for side in [Side::LEFT, Side::RIGHT] {
             let loaded = filler.acquire(side);
@@ -60,7 +65,21 @@ impl KvSource for Dense<'_> {
     }
 
     fn wait_for_keys(self, stage: Stage, side: Side) {
-        stage.wait_until_ready(side, false);
+        if IS_CONVERTED { copied::wait_for_keys(stage, side, self.has_fp8()) } else { stage.wait_until_ready(side, false) }
+    }
+
+    fn has_fp8(self) -> bool {
+        IS_CONVERTED && converted::has_fp8(self.args)
+    }
+
+    fn announce_no_keys(self, filler: Filler, side: Side) {
+        if IS_CONVERTED {
+            copied::announce_no_keys(filler, side);
+        }
+    }
+
+    fn dequantise(self, stage: Stage, side: Side, thread: Thread) {
+        converted::dequantise(stage, side, thread);
     }
 
     fn masks(self, work: SharedWork) -> Span {

@@ -22,6 +22,10 @@
 
 mod config;
 #[cfg(family = "sm90_mla")]
+mod converted;
+#[cfg_attr(family = "sm90_mla", expect(dead_code, reason = "only sparse KV has scales in its rows"))]
+mod copied;
+#[cfg(family = "sm90_mla")]
 mod dense;
 #[cfg_attr(family = "sm90_mla", expect(dead_code, reason = "only sparse KV writes them"))]
 mod mantissas;

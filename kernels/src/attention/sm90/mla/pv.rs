@@ -5,7 +5,7 @@ use core::array::from_fn;
 
 use fmha_params::attention::sm90::mla::KEYS;
 
-use super::config::{BOTH_PV_WARPS, Output, PV_WARPS, blocks_of, release, works};
+use super::config::{BOTH_PV_WARPS, IS_CONVERTED, Output, PV_WARPS, blocks_of, release, works};
 use super::mantissas::{self, Mantissas};
 use super::probs::{Probs, TileStats};
 use super::source::KvSource;
@@ -40,7 +40,11 @@ pub fn run(source: impl KvSource, side: Side) {
                 stage.wait_until_handed(side);
                 stage.release(side, source.ctas());
             }
-            source.dequantise(ring, side, thread);
+            if source.has_fp8() {
+                ring.wait_until_loaded(side);
+                source.dequantise(ring, side, thread);
+                ring.mark_dequantised(side);
+            }
             item += 1;
             if item == items {
                 break stage;
@@ -159,7 +163,8 @@ impl Finished {
         let work = self.work.read();
         let is_whole = work.is_final() & (work.tokens == args.schedule.subtile_tokens);
         if warp::any(is_whole & !args.outputs.unnormalised) {
-            let factors = [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]), &args.units));
+            let scale = if IS_CONVERTED { per_head::load(args.v.scale, work.kv_head, 1.0) } else { 1.0 };
+            let factors = [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]) * scale, &args.units));
             self.store_through(stage, source, factors);
             // The right warpgroup has the more time to spare at the start of a tile.
             if side == Side::RIGHT && (args.outputs.lse.exists() || args.outputs.row_max.exists()) {

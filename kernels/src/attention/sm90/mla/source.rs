@@ -60,18 +60,16 @@ pub trait KvSource: Copy {
     }
 
     /// Whether any block may have to be dequantised.
-    fn has_fp8(self) -> bool {
-        false
-    }
+    fn has_fp8(self) -> bool;
 
     /// Starts on its way to L2 what [`load`](Self::load) will look up for a tile.
     fn prefetch_lists(self, _work: &Work) {}
 
     /// Does for a side of an item that is no block what [`load`](Self::load) does, but for the last arrival.
-    fn announce_no_keys(self, _filler: Filler, _side: Side) {}
+    fn announce_no_keys(self, filler: Filler, side: Side);
 
     /// Makes a side of a stage 16-bit, an item before the QK warps need it.
-    fn dequantise(self, _stage: Stage, _side: Side, _thread: Thread) {}
+    fn dequantise(self, stage: Stage, side: Side, thread: Thread);
 
     /// Changes a finished output before it is normalised.
     fn conclude(self, _output: &mut Output, _work: SharedWork, _side: Side, _thread: Thread) {}

@@ -48,8 +48,8 @@ const HANDED: u32 = 16;
 const EMPTY: u32 = 32;
 const DEQUANTISED: u32 = 48;
 const PRESENT: u32 = 64;
-const IS_FP8: u32 = 72;
-const _: () = assert!(IS_FP8 + 8 <= NOTE_BYTES);
+const CODE_BITS: u32 = 72;
+const _: () = assert!(CODE_BITS + 8 <= NOTE_BYTES);
 
 /// A stage, in one of the ring's rounds.
 #[derive(Clone, Copy, Default)]
@@ -148,9 +148,9 @@ impl Stage {
         shared::load_words(self.notes() + PRESENT)
     }
 
-    /// Whether a side came as FP8.
-    pub fn is_fp8(self, side: Side) -> bool {
-        warp::uniform(shared::load(self.notes() + IS_FP8 + 4 * side.0)) != 0
+    /// The width of a side's codes, or 0 if it came in 16 bits.
+    pub fn code_bits(self, side: Side) -> u32 {
+        warp::uniform(shared::load(self.notes() + CODE_BITS + 4 * side.0))
     }
 
     fn barrier(self, offset: u32, side: Side) -> Barrier {
@@ -224,7 +224,7 @@ impl Filler {
         shared::store_words_if(warp::lane() == 0, self.0.notes() + PRESENT, rows);
     }
 
-    pub fn note_format(self, side: Side, is_fp8: bool) {
-        shared::store_if(warp::lane() == 0, self.0.notes() + IS_FP8 + 4 * side.0, is_fp8.into());
+    pub fn note_codes(self, side: Side, bits: u32) {
+        shared::store_if(warp::lane() == 0, self.0.notes() + CODE_BITS + 4 * side.0, bits);
     }
 }

@@ -1,7 +1,7 @@
 //! The source of sparse KV, which the loaders' threads copy.
 
 mod quantised;
-mod rows;
+mod v41;
 
 use fmha_params::attention::sm90::mla::KEYS;
 use fmha_params::attention::{AttentionCall, SparseArgs};
@@ -9,7 +9,8 @@ use fmha_params::kv::Format;
 use fmha_params::kv::tma::Maps;
 use fmha_params::pipeline::Work;
 
-use super::config::{Output, READS_FP8, Scores};
+use super::config::{Output, QK_DIM, READS_FP8, Scores};
+use super::copied::{self, rows::{self, Rows}};
 use super::source::KvSource;
 use super::stage::{Filler, Side, Stage};
 use super::thread::Thread;
@@ -17,8 +18,9 @@ use crate::kv::sparse::Entry;
 use crate::math::{mask, rope};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::Reuse;
-use crate::ptx::{copy, pdl, shared, warp};
-use rows::Rows;
+use crate::ptx::{pdl, warp};
+
+const READS_V41: bool = crate::VARIANT.family.reads_v41();
 
 crate::entry!(|maps: &Maps, call: SparseArgs| super::run(Sparse { maps, call: &call }));
 
@@ -29,8 +31,7 @@ struct Sparse<'a> {
 }
 
 impl KvSource for Sparse<'_> {
-    /// Each lane arrives when its copies are done, and one more for the notes.
-    const LOAD_ARRIVALS: u32 = 32 + 1;
+    const LOAD_ARRIVALS: u32 = copied::LOAD_ARRIVALS;
 
     /// Each block brings its own.
     type Masks = ();
@@ -52,6 +53,7 @@ impl KvSource for Sparse<'_> {
         let entry = |row| Entry::in_shared_block(call, &work, work.blocks.start + index, KEYS, row);
         let entries = rows::rows_of(warp::lane()).map(entry);
         let is_fp8 = READS_FP8 && warp::any(entries[0].pool.format != Format::Plain);
+        let bits = if READS_V41 && warp::any(entries[0].pool.format == Format::V41Fp4) { 4 } else { 8 * u32::from(is_fp8) };
         let reuse = Reuse::of_keys(call.args.schedule.reads_keys_once);
         pdl::wait();
         let mut lookups = entries.map(|entry| entry.read(call, &work));
@@ -62,30 +64,24 @@ impl KvSource for Sparse<'_> {
             lookups = [0, 1].map(|i| entries[i].translate(call, &work, lookups[i]));
         }
         let rows = Rows::new([0, 1].map(|i| entries[i].place(call, lookups[i])), reuse);
-        let scales = rows.places.map(|place| quantised::fetch_scales(place, is_fp8));
-        let mut side = Side::LEFT;
-        while side.0 < 2 {
-            let loaded = filler.acquire(side);
+        let scales = rows.places.map(|place| if READS_V41 { [0; 2] } else { quantised::fetch_scales(place, is_fp8) });
+        copied::fill(filler, bits, |side| {
+            let (stage, rows) = (filler.stage(), if READS_V41 { rows.afresh() } else { rows });
             if side == Side::LEFT {
                 filler.note_present(rows.present);
             }
-            if is_fp8 {
-                quantised::start_copies(&rows, scales, filler.stage(), side)
+            if !is_fp8 {
+                rows.copy_plain(stage.half(side), (side == Side::RIGHT, stage.rotary()), [256 * side.0, QK_DIM]);
+            } else if READS_V41 {
+                v41::start_copies(&rows, bits, stage, side);
             } else {
-                rows.copy_plain(filler.stage(), side)
+                quantised::start_copies(&rows, scales, stage, side);
             }
-            copy::arrive_when_done(loaded);
-            filler.note_format(side, is_fp8);
-            warp::sync();
-            loaded.arrive_if(warp::lane() == 0);
-            side.0 = warp::uniform(side.0 + 1);
-        }
+        });
     }
 
-    /// Threads have written it, and the tensor cores will read it through another proxy.
     fn wait_for_keys(self, stage: Stage, side: Side) {
-        stage.wait_until_ready(side, self.has_fp8());
-        shared::fence_for_async();
+        copied::wait_for_keys(stage, side, self.has_fp8());
     }
 
     fn masks(self, _work: SharedWork) {}
@@ -123,16 +119,11 @@ impl KvSource for Sparse<'_> {
     }
 
     fn announce_no_keys(self, filler: Filler, side: Side) {
-        filler.note_format(side, false);
-        filler.loaded(side).arrive_if(true);
+        copied::announce_no_keys(filler, side);
     }
 
     fn dequantise(self, stage: Stage, side: Side, thread: Thread) {
-        if self.has_fp8() {
-            stage.wait_until_loaded(side);
-            quantised::dequantise(stage, side, thread);
-            stage.mark_dequantised(side);
-        }
+        if READS_V41 { v41::dequantise(stage, side, thread) } else { quantised::dequantise(stage, side, thread) }
     }
 
     /// Rotates the last channels back, if the call asks for that.

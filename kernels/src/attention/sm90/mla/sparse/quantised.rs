@@ -1,14 +1,12 @@
-//! FP8 rows, which need no buffer of their own.
-//!
-//! The 64 bytes of a row's slab are copied to one half of the 128 that they will fill, and dequantised there by four
-//! threads of one warp. The scales of a row's side wait in the other half of its first slab.
+//! The FP8 rows of 584 and of 656 bytes.
 
 use core::array::from_fn;
 
 use fmha_params::kv::{Format, Place};
-use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
+use fmha_params::pipeline::layout::SLAB_COLUMNS;
 
-use super::rows::{Rows, SLAB_BYTES, Source, rows_of};
+use crate::attention::sm90::mla::copied::codes::{self, Pieces};
+use crate::attention::sm90::mla::copied::rows::{Rows, SLAB_BYTES, Source, rows_of};
 use crate::attention::sm90::mla::config::QK_DIM;
 use crate::attention::sm90::mla::mantissas::Mantissas;
 use crate::attention::sm90::mla::stage::{Side, Stage};
@@ -20,7 +18,7 @@ use crate::ptx::{copy, global, shared, warp};
 const IS_V32: bool = QK_DIM == 576;
 const FORMAT: Format = if IS_V32 { Format::V32 } else { Format::V4 };
 
-/// How many pieces of 16 bytes a thread loads before it dequantises them. Beside the tensor cores a load takes long.
+/// How many pieces of 16 bytes a thread loads before it dequantises them.
 const AHEAD: usize = if IS_V32 { 2 } else { 3 };
 
 /// Starts loading the scales of each side of a V4 row that `is_fp8`. They lie apart from it, and are a trip of their
@@ -33,8 +31,7 @@ pub fn fetch_scales(place: Place, is_fp8: bool) -> [u32; 2] {
 /// Starts the copies of one side of a block. Four lanes copy a slab's width of a row.
 pub fn start_copies(rows: &Rows, scales: [[u32; 2]; 2], stage: Stage, side: Side) {
     let (row, part) = (warp::lane() / 4, warp::lane() % 4);
-    // Where it can see these sums, the assembler makes an illegal instruction of the copy.
-    let first = warp::from_lane(bytes_at(stage, side, row) + 16 * part, warp::lane());
+    let first = codes::landing(stage.half(side));
     let copy_quantised = |side: Side, offset: u32, source: Source| {
         for slab in 0..quantised_slabs(side) {
             source.after(SLAB_COLUMNS * (side.slabs().start + slab)).copy_to(first + offset + slab * SLAB_BYTES);
@@ -44,6 +41,7 @@ pub fn start_copies(rows: &Rows, scales: [[u32; 2]; 2], stage: Stage, side: Side
         rows.for_each::<4>(|_, offset, source| copy_quantised(Side::LEFT, offset, source.after(16 * part)));
     } else {
         let rope = stage.channels().slab(FORMAT.quantised() / SLAB_COLUMNS).element(row, 8 * part);
+        // As in `landing`.
         let rope = warp::from_lane(rope, warp::lane());
         rows.for_each::<4>(|_, offset, source| {
             let source = source.after(16 * part);
@@ -53,7 +51,7 @@ pub fn start_copies(rows: &Rows, scales: [[u32; 2]; 2], stage: Stage, side: Side
         });
     }
     for i in 0..2 {
-        let (place, to) = (rows.places[i], scales_at(stage, side, rows_of(warp::lane())[i]));
+        let (place, to) = (rows.places[i], codes::scales_at(stage.half(side), rows_of(warp::lane())[i], 8));
         if IS_V32 {
             // SAFETY: in a row that exists, the scales follow the quantised channels.
             unsafe {
@@ -65,16 +63,14 @@ pub fn start_copies(rows: &Rows, scales: [[u32; 2]; 2], stage: Stage, side: Side
     }
 }
 
-/// Turns this warp's 16 rows of a side into bf16, if they came as FP8. A thread has a piece of each slab of its two
-/// rows.
+/// Turns this warp's 16 rows of a side into bf16, if they came as FP8.
 pub fn dequantise(stage: Stage, side: Side, thread: Thread) {
-    let (row, at) = (thread.rows()[0], |piece: usize| piece as u32 / 2 * SLAB_BYTES + piece as u32 % 2 * 8 * ROW_BYTES);
-    let load = |piece| shared::load_words::<4>(bytes_at(stage, side, row) + 16 * thread.in_quad() + at(piece));
-    let [first, second] = [0, 8].map(|column| stage.half(side).element(row, 16 * thread.in_quad() + column));
-    let mut scales = [0, 1].map(|piece| load_scales(scales_at(stage, side, row) + at(piece), side));
+    let pieces = Pieces::new(stage.half(side), thread, thread.in_quad());
+    let (load, stored) = (|piece| pieces.load(piece), codes::scales_at(stage.half(side), thread.rows()[0], 8));
+    let mut scales = [0, 1].map(|piece| load_scales(stored + Pieces::offset(piece), side));
     let early: [_; AHEAD] = from_fn(|piece| if IS_V32 { [0; 4] } else { load(piece) });
     let mut are_usual = !warp::any(!are_simple(scales[0]) | !are_simple(scales[1]));
-    if IS_V32 && (are_usual || !stage.is_fp8(side)) {
+    if IS_V32 && (are_usual || stage.code_bits(side) == 0) {
         Mantissas::of(stage).write(side, thread, [[1.0; 2]; 2]);
     } else if IS_V32 {
         let parts = scales.map(|scales| scales.0.map(|bits| format::split(f32::from_bits(bits))));
@@ -84,24 +80,11 @@ pub fn dequantise(stage: Stage, side: Side, thread: Thread) {
     }
     // Beside the mantissas there are no registers to load these sooner.
     let ahead = if IS_V32 { from_fn(load) } else { early };
-    if !stage.is_fp8(side) {
+    if stage.code_bits(side) == 0 {
         return;
     }
     let dequantise_with = |decode: fn(Scales<2>, u32, [u32; 4]) -> [u32; 8]| {
-        let mut ahead = ahead;
-        for piece in 0..8 {
-            if piece as u32 / 2 == quantised_slabs(side) {
-                return;
-            }
-            let pairs = decode(scales[piece % 2], piece as u32 / 2, ahead[piece % AHEAD]);
-            if piece + AHEAD < 8 {
-                ahead[piece % AHEAD] = load(piece + AHEAD);
-            }
-            // The other lanes have loaded what this one overwrites.
-            warp::sync();
-            shared::store_words_if(true, first + at(piece), [pairs[0], pairs[1], pairs[2], pairs[3]]);
-            shared::store_words_if(true, second + at(piece), [pairs[4], pairs[5], pairs[6], pairs[7]]);
-        }
+        pieces.widen(ahead, quantised_slabs(side), |piece, words| decode(scales[piece % 2], piece as u32 / 2, words));
     };
     if !are_usual {
         core::hint::cold_path();
@@ -134,14 +117,4 @@ fn decode_simple(scales: Scales<2>, slab: u32, words: [u32; 4]) -> [u32; 8] {
 
 fn quantised_slabs(side: Side) -> u32 {
     if IS_V32 || side == Side::LEFT { 4 } else { 3 }
-}
-
-/// Where the bytes of a row's first slab are copied to. They stay together, or else each 16 would be fetched on their
-/// own. Neighbouring rows use different banks.
-fn bytes_at(stage: Stage, side: Side, row: u32) -> u32 {
-    stage.half(side).slab_row(0, row) + row % 2 * 64
-}
-
-fn scales_at(stage: Stage, side: Side, row: u32) -> u32 {
-    stage.half(side).slab_row(0, row) + (1 - row % 2) * 64 + row / 2 % 4 * 8
 }
