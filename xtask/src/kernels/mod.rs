@@ -61,14 +61,15 @@ pub fn build(names: &[String], check: bool) -> Result<()> {
         .collect();
     let failures =
         built.iter().filter_map(|kernel| kernel.as_ref().err()).inspect(|error| eprintln!("{error:#}")).count();
-    ensure!(failures == 0, "{failures} of {} kernels failed to build", kernels.len());
 
     let (mut cubins, mut ptx) = (Images::new(), Images::new());
     for (name, cubin, text) in built.into_iter().flatten() {
         cubins.insert(name.clone(), cubin);
         ptx.insert(name, text.into_bytes());
     }
+    // The others are kept, so that only those that failed need building again.
     bundles::update(&cubins, &ptx, check)?;
+    ensure!(failures == 0, "{failures} of {} kernels failed to build", kernels.len());
     eprintln!("{} kernels {}", kernels.len(), if check { "are up to date" } else { "built" });
     Ok(())
 }

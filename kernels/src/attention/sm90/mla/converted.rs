@@ -60,16 +60,16 @@ fn start_copies<const WIDTH: u32>(args: &Args, rows: &Rows, tile: Tile<KEYS, WID
 
 /// Turns this warp's 16 rows of a side into 16 bits, if they came as FP8.
 pub fn dequantise(stage: Stage, side: Side, thread: Thread) {
-    let widen = |pieces: Pieces, slabs| {
-        pieces.widen::<2>(from_fn(|piece| pieces.load(piece)), slabs, |_, words| {
-            let pairs = words.map(fp8::dequantise);
-            from_fn(|i| pairs[i / 2][i % 2])
-        });
+    let decode = |_, words: [u32; 4]| {
+        let pairs = words.map(fp8::dequantise);
+        from_fn(|i| pairs[i / 2][i % 2])
     };
     if stage.code_bits(side) != 0 {
-        widen(Pieces::new(stage.half(side), thread, thread.in_quad()), 4);
+        let pieces = Pieces::new(stage.half(side), thread, thread.in_quad());
+        pieces.widen::<2>(from_fn(|piece| pieces.load(piece)), 4, decode);
         if side == Side::RIGHT {
-            widen(Pieces::new(stage.rotary(), thread, thread.in_quad()), 1);
+            let pieces = pieces.further(stage.rotary().slab_row(0, 0) - stage.half(side).slab_row(0, 0));
+            pieces.widen::<2>(from_fn(|piece| pieces.load(piece)), 1, decode);
         }
     }
 }

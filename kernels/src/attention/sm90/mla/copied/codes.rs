@@ -44,6 +44,12 @@ impl Pieces {
         }
     }
 
+    /// The same pieces of the tile that lies so many `bytes` further on.
+    #[cfg(family = "sm90_mla")]
+    pub fn further(self, bytes: u32) -> Self {
+        Self { from: self.from + bytes, to: self.to.map(|to| to + bytes) }
+    }
+
     /// The distance of a piece from the first.
     pub fn offset(piece: usize) -> u32 {
         piece as u32 / 2 * SLAB_BYTES + piece as u32 % 2 * 8 * ROW_BYTES
