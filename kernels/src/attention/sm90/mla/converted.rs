@@ -66,10 +66,10 @@ pub fn dequantise(stage: Stage, side: Side, thread: Thread) {
     };
     if stage.code_bits(side) != 0 {
         let pieces = Pieces::new(stage.half(side), thread, thread.in_quad());
-        pieces.widen::<2>(from_fn(|piece| pieces.load(piece)), 4, decode);
+        pieces.widen::<4, 2>(from_fn(|piece| pieces.load(piece)), 4, decode);
         if side == Side::RIGHT {
             let pieces = pieces.further(stage.rotary().slab_row(0, 0) - stage.half(side).slab_row(0, 0));
-            pieces.widen::<2>(from_fn(|piece| pieces.load(piece)), 1, decode);
+            pieces.widen::<1, 2>(from_fn(|piece| pieces.load(piece)), 1, decode);
         }
     }
 }

@@ -59,20 +59,20 @@ impl Pieces {
         shared::load_words(self.from + Self::offset(piece))
     }
 
-    /// Replaces the pieces of up to four `slabs` by what `decode` makes of them. The first few have been loaded `ahead`,
+    /// Replaces the pieces of some `slabs`, up to `MOST`, by what `decode` makes of them. The first few have been loaded `ahead`,
     /// as a load takes long beside the tensor cores.
-    pub fn widen<const AHEAD: usize>(
+    pub fn widen<const MOST: usize, const AHEAD: usize>(
         self,
         mut ahead: [[u32; 4]; AHEAD],
         slabs: u32,
         decode: impl Fn(usize, [u32; 4]) -> [u32; 8],
     ) {
-        for piece in 0..8 {
+        for piece in 0..2 * MOST {
             if piece as u32 / 2 == slabs {
                 return;
             }
             let [a, b, c, d, e, f, g, h] = decode(piece, ahead[piece % AHEAD]);
-            if piece + AHEAD < 8 {
+            if piece + AHEAD < 2 * MOST {
                 ahead[piece % AHEAD] = self.load(piece + AHEAD);
             }
             // The other lanes have loaded what this one overwrites.

@@ -84,7 +84,7 @@ pub fn dequantise(stage: Stage, side: Side, thread: Thread) {
         return;
     }
     let dequantise_with = |decode: fn(Scales<2>, u32, [u32; 4]) -> [u32; 8]| {
-        pieces.widen(ahead, quantised_slabs(side), |piece, words| decode(scales[piece % 2], piece as u32 / 2, words));
+        pieces.widen::<4, _>(ahead, quantised_slabs(side), |piece, words| decode(scales[piece % 2], piece as u32 / 2, words));
     };
     if !are_usual {
         core::hint::cold_path();

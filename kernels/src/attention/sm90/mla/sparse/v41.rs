@@ -63,7 +63,7 @@ pub fn dequantise(stage: Stage, side: Side, thread: Thread) {
 }
 
 fn widen(pieces: Pieces, scales: [u32; 2], factors: impl Fn(u32, u32) -> u32, to_e4m3: impl Fn([u32; 4]) -> [u32; 4]) {
-    pieces.widen::<2>(from_fn(|piece| pieces.load(piece)), 4, |piece, words| {
+    pieces.widen::<4, 2>(from_fn(|piece| pieces.load(piece)), 4, |piece, words| {
         let factors = factors(scales[piece % 2], piece as u32 / 2);
         format::pairs_times(to_e4m3(words), UNIT).map(|pair| fp8::times(pair, factors))
     });
