@@ -59,6 +59,11 @@ pub trait Memory: Copy {
     /// The array has that element.
     unsafe fn read_clamped(self, address: u64, index: u32, most: u32) -> u32 {
         // SAFETY: the caller's promise.
-        (unsafe { self.read_as::<i32>(address + 4 * u64::from(index)) }.max(0) as u32).min(most)
+        clamped(unsafe { self.read_as(address + 4 * u64::from(index)) }, most)
     }
+}
+
+/// The `i32` with these `bits`, brought between 0 and `most`.
+pub fn clamped(bits: u32, most: u32) -> u32 {
+    (bits.cast_signed().max(0) as u32).min(most)
 }

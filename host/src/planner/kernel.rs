@@ -28,7 +28,9 @@ impl Kernel {
             let has_v41 = problem.keys.pools().any(|pool| pool.format.quantised().is_some());
             let tiling = family.sparse_tiling().filter(|_| family.reads_v41() == has_v41)?;
             let is_older_fp8 = |format| matches!(format, Format::Fp8V4 | Format::Fp8V32);
-            if matches!(family, Family::Sm90MlaSparse(_, true)) && problem.keys.pools().any(|pool| is_older_fp8(pool.format)) {
+            if matches!(family, Family::Sm90MlaSparse(_, true))
+                && problem.keys.pools().any(|pool| is_older_fp8(pool.format))
+            {
                 return None;
             }
             let clocks = |format| if format == Format::Plain { tiling.plain_clocks } else { tiling.fp8_clocks };
@@ -63,7 +65,9 @@ impl Kernel {
 
     /// The slabs of a dense kernel's K and V. A wider one than needed would only load zeros.
     pub fn width(&self) -> u32 {
-        self.family.tiling().map_or(0, |tiling| tiling.qk_dim.div_ceil(SLAB_COLUMNS) + tiling.v_dim.div_ceil(SLAB_COLUMNS))
+        self.family
+            .tiling()
+            .map_or(0, |tiling| tiling.qk_dim.div_ceil(SLAB_COLUMNS) + tiling.v_dim.div_ceil(SLAB_COLUMNS))
     }
 
     /// Whether it can run the sequences of `problem` that have up to so many `queries`.
@@ -142,7 +146,7 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
     let mut block = (rows + 160.0) * (keys + 24.0) * width / 5325.0;
     if tiling.subtiles == 3 && tiling.qk_dim > 64 {
         // A third sub-tile is nearly free only where the softmax sets the pace.
-        block *= 1.16;
+        block *= if tiling.qk_dim > 96 { 1.16 } else { 1.06 };
     }
     if tiling.source == Source::Converted && !matches!(family, Family::Sm90Mla(_)) {
         block += keys * width / 12.0;

@@ -1,10 +1,10 @@
 //! The ways in which one kernel's tiles can be split along their keys (split-KV) and dealt to CTAs.
 
-use fmha_params::{Divisor, Span};
 use fmha_params::attention::sm90::sparse_decode::MOST_CTAS;
 use fmha_params::ops::plan::{FEW_QUERIES, PlanArgs};
 use fmha_params::pipeline::{Order, Run, Schedule, StreamK, Workspace};
 use fmha_params::table::Family;
+use fmha_params::{Divisor, Span};
 
 use super::cost;
 use super::pass::Pass;

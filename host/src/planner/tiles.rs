@@ -1,9 +1,9 @@
 //! How one kernel cuts a call into tiles, and how many blocks of keys those may have.
 
-use fmha_params::{Divisor, Span};
 use fmha_params::kv::tma::run_rows;
 use fmha_params::ops::plan::FEW_QUERIES;
 use fmha_params::pipeline::{Divisors, Schedule};
+use fmha_params::{Divisor, Span};
 
 use super::kernel::Kernel;
 use crate::DType;

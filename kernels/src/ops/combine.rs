@@ -12,20 +12,19 @@ use fmha_params::attention::Args;
 use fmha_params::epilogue::Outputs;
 use fmha_params::ops::combine::{CombineGrid, Portion, is_sane};
 use fmha_params::pipeline::{Header, SplitTile};
-use fmha_params::tensor::{PerHead, Rows};
+use fmha_params::tensor::{PerHead, Rows, clamped};
 use fmha_params::{Span, divide};
 
 use crate::epilogue::{OutputRow, partial};
 use crate::math::combine::{combine_lanes, combine_parts};
 use crate::math::softmax::RowStats;
-use crate::pipeline::scheduler::ThisWarp;
 use crate::ptx::{global, grid, pdl, pin, warp};
 
 crate::entry!(|args: Args, layout: CombineGrid| {
     pdl::launch_dependents();
     let (workspace, warp) = (&args.schedule.workspace, grid::cta() * (CombineGrid::THREADS / 32) + warp::index());
     let [mut index, step] = layout.records(warp);
-    loop {
+    let offset = loop {
         // The attention kernel writes a record long before its partials, so even an early look is nearly always right.
         let guess = Guess::read(&args, index);
         let tile = guess.tile();
@@ -38,11 +37,12 @@ crate::entry!(|args: Args, layout: CombineGrid| {
         };
         index += if guess.was_right(truth) { step } else { 0 };
         if index >= warp::uniform(truth.records.min(workspace.records)) {
-            break;
+            break truth.offset;
         }
-    }
+    };
     if args.outputs.clears_padding {
-        clear(&args, args.batch.all_queries(ThisWarp::ON_TIME), warp);
+        let [start, end] = [0, 1].map(|lane| clamped(warp::from_lane(offset, lane), args.batch.q_tokens));
+        clear(&args, Span::new(start, end), warp);
     }
 });
 
@@ -54,11 +54,13 @@ struct Guess {
     word: u32,
 }
 
-/// What the attention kernel has left: this lane's word of that record, and how many records are in use.
+/// What the attention kernel has left: this lane's word of that record, how many records are in use, and by turns
+/// the first and the last of `cu_seqlens_q`.
 #[derive(Clone, Copy)]
 struct Truth {
     word: u32,
     records: u32,
+    offset: u32,
 }
 
 impl Guess {
@@ -84,14 +86,13 @@ impl Guess {
         let records = now(schedule.workspace.address + offset_of!(Header, records) as u64);
         let offset = now(batch.cu_seqlens_q + u64::from(4 * batch.size * (warp::lane() % 2)));
         pdl::wait();
-        if args.outputs.clears_padding {
-            global::prefetch_near(offset);
-        }
-        // SAFETY: as in `read`, and a planned schedule's workspace starts with a header.
+        // A prefetch would not do for the offsets: those of all warps would queue at one line of L2.
+        // SAFETY: as in `read`; a planned schedule's workspace starts with a header; only ragged queries have padding.
         unsafe {
             Truth {
                 word: global::load_volatile_or(self.address != 0, self.address, 0),
                 records: global::load_or(schedule.is_planned, records, u32::MAX),
+                offset: global::load_or(args.outputs.clears_padding, offset, 0),
             }
         }
     }
@@ -111,7 +112,7 @@ fn combine<const N: usize>(
 ) -> Truth {
     let (schedule, dim, rows) = (&args.schedule, args.v.dim, tile.tokens * args.schedule.tile_heads);
     let Span { start: mut turn, end } = warp::uniform_span(portion.turns);
-    let lanes = warp::uniform(portion.lanes);
+    let (lanes, first_turn, mut truth) = (warp::uniform(portion.lanes), turn, Truth { word: 0, records: 0, offset: 0 });
     loop {
         let [row, first_column] = layout.place(turn + portion.offset);
         let column = |four: usize| first_column + four as u32 * layout.stride();
@@ -122,7 +123,9 @@ fn combine<const N: usize>(
         let stride = schedule.workspace.row_at(tile.stride) - schedule.workspace.row_at(0);
         let [first, others, stride] = [partial(0), partial(1).wrapping_sub(stride), stride].map(now);
 
-        let truth = guess.wait(args);
+        if turn == first_turn {
+            truth = guess.wait(args);
+        }
         let (sums, stats) = combine_parts::<N, { CombineGrid::BATCH as usize }>(portion.partials.len(), |index| {
             let address = if index == 0 { first } else { others.wrapping_add(u64::from(index) * stride) };
             // SAFETY: the record is sane.

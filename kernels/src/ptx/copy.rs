@@ -102,6 +102,27 @@ pub unsafe fn bulk_if(condition: bool, to: u32, from: u64, bytes: u32, arrived: 
     }
 }
 
+/// The same with a hint for L2.
+///
+/// # Safety
+/// As for [`bulk_if`].
+#[cfg(not(arch = "sm80"))]
+pub unsafe fn bulk_with_reuse(
+    condition: bool,
+    (to, from, bytes): (u32, u64, u32),
+    arrived: super::barrier::Barrier,
+    reuse: super::tma::Reuse,
+) {
+    // SAFETY: as in `bulk_if`.
+    unsafe {
+        only_if!(
+            condition,
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{1}], [{2}], {3}, [{4}], {5};",
+            in(reg32) to, in(reg64) from, in(reg32) bytes, in(reg32) arrived.0, in(reg64) reuse as u64
+        )
+    }
+}
+
 /// Closes this thread's batch of copies, which may be empty.
 pub fn commit() {
     // SAFETY: it touches no memory.

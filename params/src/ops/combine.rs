@@ -57,7 +57,8 @@ impl CombineGrid {
     /// batch-invariant calls.
     pub fn new(schedule: &Schedule, dim: u32, [least, most]: [u32; 2], is_ordered: bool) -> Self {
         let workspace = &schedule.workspace;
-        let is_wide = workspace.tile_rows * dim > 32 * Self::NARROW * Self::USUAL_WARPS;
+        // One CTA for each record can wait beside the attention kernel. Any others start only when that ends.
+        let is_wide = workspace.tile_rows * dim > Self::THREADS * Self::NARROW;
         let width = log2_up(dim.div_ceil(if is_wide { Self::WIDE } else { Self::NARROW }));
         // Each turn of a warp costs a latency, so few records get all the warps that run at once.
         let affordable = (most * Self::WARPS / workspace.records.max(1)).max(Self::USUAL_WARPS).min(most * Self::WARPS);

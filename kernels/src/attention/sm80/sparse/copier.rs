@@ -20,11 +20,14 @@ pub struct Copier {
     dim: u32,
     /// Whether `cp.async` may have written where TMA will, so that a fence must come between them.
     needs_fence: bool,
+    #[cfg_attr(arch = "sm80", expect(dead_code, reason = "it is for TMA"))]
+    reads_keys_once: bool,
 }
 
 impl Copier {
     pub fn new(call: &SparseArgs, member: u32) -> Self {
-        Self { member, dim: key_dim(call), needs_fence: call.pools[0].format != call.pools[1].format }
+        let needs_fence = call.pools[0].format != call.pools[1].format;
+        Self { member, dim: key_dim(call), needs_fence, reads_keys_once: call.args.schedule.reads_keys_once }
     }
 
     /// The key of a block that this lane looks up.
@@ -66,6 +69,7 @@ impl Copier {
         let fp8_bytes = if block.is(Format::V4) { Format::V4.row_bytes() } else { Format::V32.row_bytes() };
         let (to, bytes) = if block.is(Format::Plain) { (block.plain(0), 1024) } else { (block.fp8(0), fp8_bytes) };
         let has_tail = block.is(Format::Plain) & (self.dim > 512);
+        let reuse = crate::ptx::tma::Reuse::of_keys(self.reads_keys_once);
         if self.needs_fence {
             shared::fence_for_async();
         }
@@ -74,9 +78,9 @@ impl Copier {
         full.expect_if(warp::lane() == 0, ROWS * if has_tail { 2 * 576 } else { bytes });
         // SAFETY: these are the row's bytes.
         unsafe {
-            copy::bulk_if(is_own, to.of(self.own_key()), from, bytes, full);
+            copy::bulk_with_reuse(is_own, (to.of(self.own_key()), from, bytes), full, reuse);
             if has_tail {
-                copy::bulk_if(is_own, block.tail().of(self.own_key()), from + 1024, 128, full);
+                copy::bulk_with_reuse(is_own, (block.tail().of(self.own_key()), from + 1024, 128), full, reuse);
             }
         }
     }

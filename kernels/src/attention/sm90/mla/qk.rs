@@ -21,17 +21,18 @@ use crate::math::softmax::Softmax;
 use crate::ptx::{pin, warp, wgmma};
 
 /// The steps of the next `Q K^T` after which the left and the right PV warpgroup get a block's probabilities, if they
-/// wait for it.
-const HAND_STEPS: [u32; 2] = [24, STEPS];
+/// wait for it. With five halves, the load of a right one waits for the left warpgroup, so both must come sooner.
+const HAND_STEPS: [u32; 2] = if HAS_FIXED_PLACES { [24, STEPS] } else { [12, 30] };
 
 /// The whole role.
 pub fn run(source: impl KvSource) {
     let (mut works, mut ring, thread) = (works().consumer(), Stage::default(), Thread::new());
     let (mut places, mut stats) = (Probs::default(), TileStats::default());
     let has_own_values = source.has_own_values();
-    // A left PV warpgroup cannot afford the delay if it has FP8 to dequantise or V to wait for, or if the next right half
-    // waits for its place.
-    let delays = [HAS_FIXED_PLACES && !source.has_fp8() && !has_own_values, true];
+    // A left PV warpgroup cannot afford the delay if it has FP8 to dequantise or V to wait for. With five halves it can
+    // only where keys come from L2, as sparse prefill's do.
+    let has_slack = HAS_FIXED_PLACES || cfg!(family = "sm90_mla_sparse");
+    let delays = [has_slack && !source.has_fp8() && !has_own_values, true];
     loop {
         let work = works.wait();
         let blocks = blocks_of(work.buffer);
