@@ -40,6 +40,10 @@
 // A window of `k` follows from `kv_lens`, and `extra_k` has a list, which is logical if it has `max_pages`.
 #define FMHA_KEYS_WINDOW_AND_LISTED 6
 
+// As `FMHA_KEYS_PAGED`, with lists in CSR form of at most `max_pages` each: `page_offsets`, `page_indices`, and
+// `last_page_lens` or `kv_lens`.
+#define FMHA_KEYS_PAGE_LISTS 7
+
 // The queries' own type.
 #define FMHA_FORMAT_PLAIN 0
 
@@ -167,7 +171,7 @@ typedef struct FmhaAttention {
     struct FmhaCache extra;
     // Tokens in each compressed entry of `extra_k`.
     size_t compression_ratio;
-    // Whether dense keys come with `kv_lens`.
+    // Whether dense keys, or page lists, come with `kv_lens`.
     bool kv_lens;
     bool k_as_v;
     bool transposed_v;
@@ -206,6 +210,8 @@ typedef struct FmhaAttention {
     bool q_rope;
     // The same for `k` and `k_rope`. It needs `k_as_v`.
     bool k_rope;
+    // With `FMHA_KEYS_PAGE_LISTS`: the entries of `page_indices`.
+    size_t page_indices;
 } FmhaAttention;
 
 // Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.

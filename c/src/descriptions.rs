@@ -24,6 +24,9 @@ pub const FMHA_KEYS_WINDOW_AND_COMPRESSED: u32 = 4;
 pub const FMHA_KEYS_LOGICAL: u32 = 5;
 /// A window of `k` follows from `kv_lens`, and `extra_k` has a list, which is logical if it has `max_pages`.
 pub const FMHA_KEYS_WINDOW_AND_LISTED: u32 = 6;
+/// As `FMHA_KEYS_PAGED`, with lists in CSR form of at most `max_pages` each: `page_offsets`, `page_indices`, and
+/// `last_page_lens` or `kv_lens`.
+pub const FMHA_KEYS_PAGE_LISTS: u32 = 7;
 
 /// The queries' own type.
 pub const FMHA_FORMAT_PLAIN: u32 = 0;
@@ -110,7 +113,7 @@ pub struct FmhaAttention {
     pub extra: FmhaCache,
     /// Tokens in each compressed entry of `extra_k`.
     pub compression_ratio: usize,
-    /// Whether dense keys come with `kv_lens`.
+    /// Whether dense keys, or page lists, come with `kv_lens`.
     pub kv_lens: bool,
     pub k_as_v: bool,
     pub transposed_v: bool,
@@ -149,6 +152,8 @@ pub struct FmhaAttention {
     pub q_rope: bool,
     /// The same for `k` and `k_rope`. It needs `k_as_v`.
     pub k_rope: bool,
+    /// With `FMHA_KEYS_PAGE_LISTS`: the entries of `page_indices`.
+    pub page_indices: usize,
 }
 
 /// Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.

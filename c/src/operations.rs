@@ -55,6 +55,7 @@ impl FmhaAttention {
             .kv_heads(given(self.kv_heads).unwrap_or(default.kv_heads))
             .v_dim(given(self.v_dim).unwrap_or(default.v_dim))
             .kv_lens(self.kv_lens)
+            .page_indices((self.keys == FMHA_KEYS_PAGE_LISTS).then_some(self.page_indices))
             .k_as_v(self.k_as_v || sparse)
             .q_rope(self.q_rope)
             .k_rope(self.k_rope)
@@ -87,7 +88,8 @@ impl FmhaAttention {
             ("k_total", self.k_total, self.keys == FMHA_KEYS_RAGGED),
             ("k_len", self.k_len, self.keys < FMHA_KEYS_PAGED),
             ("cache.page_size", self.cache.page_size, self.keys >= FMHA_KEYS_PAGED),
-            ("extra.page_size", self.extra.page_size, self.keys >= FMHA_KEYS_LISTED),
+            ("extra.page_size", self.extra.page_size, listed || positional || beside_list),
+            ("page_indices", self.page_indices, self.keys == FMHA_KEYS_PAGE_LISTS),
             ("cache.topk", self.cache.topk, listed),
             ("extra.topk", self.extra.topk, listed || beside_list && self.extra.page_size > 0),
             ("compression_ratio", self.compression_ratio, positional && self.extra.page_size > 0),
@@ -113,7 +115,7 @@ impl FmhaAttention {
         match self.keys {
             FMHA_KEYS_DENSE => Ok(Keys::Dense { len: self.k_len }),
             FMHA_KEYS_RAGGED => Ok(Keys::Ragged { total: self.k_total, max_len: self.k_len }),
-            FMHA_KEYS_PAGED => {
+            FMHA_KEYS_PAGED | FMHA_KEYS_PAGE_LISTS => {
                 Ok(Keys::Paged { pages: cache.pages, page_size: cache.page_size, max_pages: cache.max_pages })
             }
             FMHA_KEYS_LISTED => sparse(cache.listed(), extra.listed()),

@@ -1,4 +1,4 @@
-// An MLA cache in two tensors. Only the rotary channels tell its keys apart.
+// An MLA cache in two tensors, through page lists in CSR form. Only the rotary channels tell its keys apart.
 
 #include "require.h"
 
@@ -42,7 +42,7 @@ int main(int argc, char **argv) {
 
     FmhaAttention attention = {
         .size = sizeof attention, .heads = 2, .kv_heads = 1, .head_dim = LATENT + ROPE, .batch = 1, .q_len = 1,
-        .keys = FMHA_KEYS_PAGED, .cache = {.pages = 2, .page_size = 1, .max_pages = 2},
+        .keys = FMHA_KEYS_PAGE_LISTS, .page_indices = 3, .cache = {.pages = 2, .page_size = 1, .max_pages = 2},
         .scale = 1, .k_as_v = true, .q_rope = true, .k_rope = true,
     };
     OK(fmha_plan_attention(device, &attention, &plan));
@@ -51,7 +51,7 @@ int main(int argc, char **argv) {
     const FmhaTensor tensors[] = {
         rows("q", LATENT, 0, 0), rows("q_rope", ROPE, 0, ONE), k, k_rope, out,
         tensor("workspace", NULL, fmha_plan_workspace_bytes(plan)),
-        INTS("page_table", 1, 0), INTS("kv_lens", 2),
+        INTS("page_offsets", 1, 3), INTS("page_indices", -1, 1, 0), INTS("last_page_lens", 1),
     };
     OK(fmha_plan_run(plan, NULL, tensors, sizeof tensors / sizeof *tensors));
     fmha_plan_free(plan);
@@ -62,6 +62,8 @@ int main(int argc, char **argv) {
 
     attention.k_as_v = false;
     REFUSED(fmha_plan_attention(device, &attention, &plan), FMHA_STATUS_INVALID, "k_rope");
+    attention.keys = FMHA_KEYS_PAGED;
+    REFUSED(fmha_plan_attention(device, &attention, &plan), FMHA_STATUS_INVALID, "page_indices");
     while (buffer_count) fmha_buffer_free(buffers[--buffer_count]);
     fmha_device_free(device);
     return 0;

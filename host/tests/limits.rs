@@ -65,7 +65,7 @@ fn keys() -> impl Strategy<Value = (Keys, Mask)> {
 
 /// Mostly valid in all but its sizes.
 fn problem() -> impl Strategy<Value = Problem> {
-    const OPTIONS: [fn(Problem) -> Problem; 12] = [
+    const OPTIONS: [fn(Problem) -> Problem; 13] = [
         |problem| problem.kv_heads(1),
         |problem| problem.batch_invariant(true),
         |problem| problem.k_as_v(true),
@@ -78,8 +78,12 @@ fn problem() -> impl Strategy<Value = Problem> {
         |problem| problem.clear_padding(matches!(problem.queries, Queries::Ragged { .. })),
         |problem| problem.max_sms(problem.heads),
         |problem| problem.q_rope(problem.head_dim == 576).k_rope(problem.head_dim == 576 && problem.k_as_v),
+        |problem| match problem.keys {
+            Keys::Paged { pages, .. } => problem.page_indices(pages),
+            _ => problem,
+        },
     ];
-    let chosen = [0.5, 0.5, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.2, 0.2, 0.5].map(proptest::bool::weighted);
+    let chosen = [0.5, 0.5, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.2, 0.2, 0.5, 0.3].map(proptest::bool::weighted);
     let (heads, splits) = (prop_oneof![1..=128_usize, size()], proptest::option::weighted(0.2, size()));
     (queries(), keys(), heads, dim(), splits, chosen).prop_map(|(queries, (keys, mask), heads, dim, splits, chosen)| {
         let problem = Problem::new(DType::Bf16, heads, dim, queries, keys).mask(mask).splits(splits);

@@ -97,6 +97,10 @@ fn ragged_and_paged_sequences_see_their_own_keys() {
     let tensors = Tensors::new().q(&cache).k(&cache).page_table(&[1, 2, 0]).kv_lens(&[3]);
     let fault = TensorFault::BadValue { index: 1, value: 2 };
     assert_eq!(reference::attention(&paged, tensors), Err(Error::Tensor { operand: PageTable, fault }));
+
+    let lists = || Tensors::new().input(PageOffsets, &[1, 3]).input(PageIndices, &[-7, 1, 0]);
+    assert_rows(&probe(paged.page_indices(3), &cache, lists().input(LastPageLens, &[1])), &[(2.0, 3)]);
+    assert_rows(&probe(paged.page_indices(3).kv_lens(true), &cache, lists().kv_lens(&[2])), &[(1.5, 2)]);
 }
 
 #[test]

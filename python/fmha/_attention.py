@@ -75,7 +75,7 @@ def attention(
     Args:
         q: `[batch, tokens, heads, dim]`, or `[total, heads, dim]` with `cu_seqlens_q`.
         k: `[batch, tokens, kv_heads, dim]`; `[total, kv_heads, dim]` with `cu_seqlens_k`; or
-            `[pages, page_size, kv_heads, dim]` with `page_table` and `kv_lens`.
+            `[pages, page_size, kv_heads, dim]` with `page_table` and `kv_lens`, or with `page_indices`.
         v: Shaped like `k`; without it, K is V. A dense `v` may be a view whose tokens are contiguous.
         causal: Query `i` of `Tq` stands at `p = i + Tk - Tq`, and sees the keys `j <= p`.
         window: It sees `p - window < j <= p`.
@@ -85,12 +85,16 @@ def attention(
         sink: f32 `[heads]`. `exp(sink)` joins the denominator, and is no part of `lse`.
         kv_lens: i32 `[batch]`: the keys of each dense or paged sequence.
         page_table: i32 `[batch, max_pages]`.
+        page_offsets, page_indices, last_page_lens: i32, in place of `page_table` and `kv_lens`: lists in CSR form.
+            Sequence `b` has the pages `page_indices[page_offsets[b] : page_offsets[b + 1]]`, and `last_page_lens[b]`
+            keys in the last. `kv_lens` may stand in place of `last_page_lens`.
         cu_seqlens_q, cu_seqlens_k: i32 `[batch + 1]`: where each ragged sequence starts, and the last ends.
             Rows of no sequence are 0, with an `lse` of minus infinity; in `out` and `row_max` they stay as they are.
         clear_padding: Clears those rows in `out` and `row_max` too.
         return_lse: Returns `(out, lse)`. `lse` is f32, and shaped like `q` without its last dimension.
         out: Receives the result, which is shaped like `q` with the last dimension of `v`.
-        max_seqlen_q, max_seqlen_k: A promise that no ragged sequence is longer, which can choose a faster kernel.
+        max_seqlen_q, max_seqlen_k: A promise that no ragged sequence, and none in a page list, is longer, which can
+            choose a faster kernel.
         k_scale, v_scale: f32 `[kv_heads]`: the factors of a `float8_e4m3fn` cache.
         q_rope, k_rope: MLA's 64 rotary channels, beside a `q` or a `k` that has only the 512 latent ones. `dim` is then
             576. `k_rope` has the type of `k`, and goes with no `v`.
@@ -105,7 +109,8 @@ def attention(
     """
     require_tensor("q", q)
     _refuse_unknown("attention", options, _ATTENTION_KEYWORDS)
-    inputs, cache = (q, k, v, options.get("q_rope"), options.get("k_rope")), options.get("kv_lens") is not None
+    inputs = (q, k, v, options.get("q_rope"), options.get("k_rope"))
+    cache = options.get("kv_lens") is not None or options.get("page_indices") is not None
     q, k, v, options["q_rope"], options["k_rope"] = autocast(inputs, (k if cache else None, options.get("out")))
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "unnormalised": unnormalised, **options}
     if (band := arguments.pop("band", None)) is not None:

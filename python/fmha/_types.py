@@ -57,6 +57,9 @@ class AttentionKeywords(SharedKeywords, total=False):
     v_scale: Tensor | None
     q_rope: Tensor | None
     k_rope: Tensor | None
+    page_offsets: Tensor | None
+    page_indices: Tensor | None
+    last_page_lens: Tensor | None
 
 
 class SparseKeywords(SharedKeywords, total=False):

@@ -1,7 +1,7 @@
 //! The operation that a call's tensors and options stand for.
 
 use fmha::Operand::{self, *};
-use fmha::{Keys, Mask, Merge, Pool, Problem, Queries, Selection};
+use fmha::{Keys, Mask, Merge, Pool, Problem, Queries, Selection, limits};
 
 use crate::error::{Result, invalid};
 use crate::options::Options;
@@ -23,6 +23,7 @@ pub fn attention(shapes: &Shapes, options: &mut Options) -> Result<Problem> {
     Ok(problem
         .kv_heads(kv_heads)
         .kv_lens(shapes.has(KvLens))
+        .page_indices(shapes.has(PageIndices).then(|| shapes.last_dim(PageIndices)).transpose()?)
         .k_as_v(!shapes.has(V))
         .q_rope(shapes.has(QRope))
         .k_rope(shapes.has(KRope))
@@ -113,8 +114,15 @@ fn keys(shapes: &Shapes, max_len: Option<usize>) -> Result<(Keys, usize)> {
     if shapes.has(CuSeqlensK) {
         let [total, kv_heads, _] = shapes.dims(K, ["total", "kv_heads", "dim"])?;
         Ok((Keys::Ragged { total, max_len: max_len.unwrap_or(total) }, kv_heads))
+    } else if shapes.has(PageIndices) {
+        let ([pages, page_size, kv_heads, _], [entries]) =
+            (shapes.dims(K, PAGED)?, shapes.dims(PageIndices, ["entries"])?);
+        let most = max_len.map_or(limits::KEYS / page_size.max(1), |len| len.div_ceil(page_size.max(1)));
+        Ok((Keys::Paged { pages, page_size, max_pages: entries.min(most) }, kv_heads))
     } else if max_len.is_some() {
-        Err(invalid("max_seqlen_k goes with cu_seqlens_k; to bound a paged cache, pass page_table[:, :pages]"))
+        Err(invalid(
+            "max_seqlen_k goes with cu_seqlens_k or page_indices; to bound a table, pass page_table[:, :pages]",
+        ))
     } else if shapes.has(PageTable) {
         let [pages, page_size, kv_heads, _] = shapes.dims(K, PAGED)?;
         Ok((Keys::Paged { pages, page_size, max_pages: max_pages(shapes, PageTable)? }, kv_heads))

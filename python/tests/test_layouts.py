@@ -88,3 +88,16 @@ def test_rotary_tensors_that_do_not_fit_are_refused():
         fmha.attention(q, k, v, q_rope=q_rope, k_rope=k_rope)
     with pytest.raises(ValueError, match="`k_rope` must have shape"):
         fmha.attention(q, k, q_rope=q_rope, k_rope=k_rope[:, :3])
+
+
+def test_page_lists():
+    q, k, v = qkv(queries=1, keys=48)
+    (k_pages, table), (v_pages, _) = paged(k, 16), paged(v, 16)
+    lists = {"page_offsets": ints([0, 2, 5]), "page_indices": torch.cat([table[0, :2], table[1]])}
+    due = expected(q, k, v, (ints(range(48)) < ints([[20], [48]]))[:, None])
+    check(fmha.attention(q, k_pages, v_pages, **lists, last_page_lens=ints([4, 16])), due)
+    check(compiled(fmha.attention)(q, k_pages, v_pages, **lists, kv_lens=ints([20, 48]), max_seqlen_k=48), due)
+    with pytest.raises(ValueError, match="`last_page_lens`"):
+        fmha.attention(q, k_pages, v_pages, **lists, kv_lens=ints([20, 48]), last_page_lens=ints([4, 16]))
+    with pytest.raises(ValueError, match="`page_table`"):
+        fmha.attention(q, k_pages, v_pages, **lists, kv_lens=ints([20, 48]), page_table=table)

@@ -9,16 +9,22 @@ use fmha::{Keys, Mask, Problem, Queries, Selection};
 
 use crate::tensor::Tensor;
 
-/// Also gives `problem` the lengths of its longest ragged sequences.
+/// Also gives `problem` the lengths of its longest ragged sequences and page lists.
 pub fn check(problem: &mut Problem, tensors: &BTreeMap<Operand, Tensor>) -> Result<()> {
     let mut contents = Contents { tensors, queries: Vec::new(), keys: Vec::new() };
     match &mut problem.queries {
         Queries::Ragged { total, max_len, .. } => (contents.queries, *max_len) = contents.ragged(CuSeqlensQ, *total)?,
-        dense => contents.queries = vec![dense.max_len(); contents.ints(KvLens)?.len()],
+        dense => {
+            contents.queries =
+                vec![dense.max_len(); contents.ints(KvLens)?.len().max(contents.ints(LastPageLens)?.len())]
+        }
     }
     match &mut problem.keys {
         Keys::Dense { len } => contents.keys = contents.counts(KvLens, *len)?,
         Keys::Ragged { total, max_len } => (contents.keys, *max_len) = contents.ragged(CuSeqlensK, *total)?,
+        Keys::Paged { pages, page_size, max_pages } if let Some(entries) = problem.page_indices => {
+            *max_pages = contents.page_lists([*pages, *page_size, entries], problem.mask)?;
+        }
         &mut Keys::Paged { pages, page_size, max_pages } => {
             contents.keys = contents.counts(KvLens, max_pages * page_size)?;
             contents
@@ -96,6 +102,25 @@ impl Contents<'_> {
         }
     }
 
+    /// The same as [`Self::pages`] for lists in CSR form. It gives the pages of the longest.
+    fn page_lists(&self, [pages, size, entries]: [usize; 3], mask: Mask) -> Result<usize> {
+        let ((counts, longest), offsets) = (self.ragged(PageOffsets, entries)?, self.counts(PageOffsets, entries)?);
+        let (last, whole) = (self.counts(LastPageLens, size)?, self.counts(KvLens, longest * size)?);
+        let indices = self.ints(PageIndices)?;
+        for (sequence, (&queries, &count)) in self.queries.iter().zip(&counts).enumerate() {
+            let from_last = || count.checked_sub(1).map_or(0, |full| full * size + last[sequence]);
+            let keys = whole.get(sequence).copied().unwrap_or_else(from_last);
+            ensure!(keys <= count * size, "tensor `{PageOffsets}` gives sequence {sequence} too few pages");
+            let Some(rows) = Some(seen(mask, queries, keys)).filter(|rows| queries > 0 && !rows.is_empty()) else {
+                continue;
+            };
+            for at in (rows.start / size..rows.end.div_ceil(size)).map(|column| offsets[sequence] + column) {
+                check_page(PageIndices, indices[at], &[at], pages)?;
+            }
+        }
+        Ok(longest)
+    }
+
     /// Only the pages that hold a `seen` row must exist: servers leave anything in the table's other entries.
     fn pages(
         &self,
@@ -108,15 +133,17 @@ impl Contents<'_> {
             let Some(rows) = Some(seen(queries, keys)).filter(|rows| queries > 0 && !rows.is_empty()) else { continue };
             ensure!(rows.end <= columns * size, "tensor `{table}` has too few columns for sequence {sequence}");
             for column in rows.start / size..rows.end.div_ceil(size) {
-                let page = entries[sequence * columns + column];
-                ensure!(
-                    usize::try_from(page).is_ok_and(|page| page < pages),
-                    "tensor `{table}` holds {page} at [{sequence}, {column}], and the cache has {pages} pages"
-                );
+                check_page(table, entries[sequence * columns + column], &[sequence, column], pages)?;
             }
         }
         Ok(())
     }
+}
+
+fn check_page(tensor: Operand, page: i32, at: &[usize], pages: usize) -> Result<()> {
+    let exists = usize::try_from(page).is_ok_and(|page| page < pages);
+    ensure!(exists, "tensor `{tensor}` holds {page} at {at:?}, and the cache has {pages} pages");
+    Ok(())
 }
 
 /// The keys that some query of a sequence sees.

@@ -18,7 +18,7 @@ const HEADER_BYTES: u64 = 100_000_000;
 #[rustfmt::skip]
 pub const INPUTS: &[Operand] = &[
     Q, K, V, Sink, SinkBias, KvLens, PageTable, CuSeqlensQ, CuSeqlensK, KScale, VScale,
-    QRope, KRope,
+    QRope, KRope, PageOffsets, PageIndices, LastPageLens,
     Indices, TopkLens, ExtraK, ExtraIndices, ExtraTopkLens, ExtraPageTable, Positions, RopeTable,
 ];
 

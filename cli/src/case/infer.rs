@@ -17,7 +17,7 @@ pub struct Outline<'a> {
 }
 
 impl Outline<'_> {
-    /// The problem, with 0 for the longest ragged sequences, which only the data can tell.
+    /// The problem, with 0 for the longest ragged sequences and page lists, which only the data can tell.
     pub fn problem(&self) -> Result<Problem> {
         let ([batch, len, heads, head_dim], dtype) = (self.dense(Q)?, self.dtype()?);
         let head_dim = if self.has(QRope) { head_dim.saturating_add(self.last(QRope)?) } else { head_dim };
@@ -114,6 +114,8 @@ impl Outline<'_> {
         let [outer, rows, kv_heads, _] = self.dense(K)?;
         let keys = if self.has(PageTable) {
             Keys::Paged { pages: outer, page_size: rows, max_pages: self.last(PageTable)? }
+        } else if self.has(PageIndices) {
+            Keys::Paged { pages: outer, page_size: rows, max_pages: 0 }
         } else if self.sequences(CuSeqlensK, K, outer)?.is_some() {
             Keys::Ragged { total: rows, max_len: 0 }
         } else {
@@ -126,6 +128,9 @@ impl Outline<'_> {
             type_name(dtype)
         );
         let mut problem = new(keys).kv_heads(kv_heads).mask(self.arguments.visible.mask()).k_as_v(!self.has(V));
+        if self.has(PageIndices) {
+            problem.page_indices = Some(self.shape(PageIndices)?.iter().product());
+        }
         if self.has(V) {
             problem.v_dim = self.shape(V)?.into_iter().nth_back(transposed.into()).unwrap_or(0);
         }

@@ -72,6 +72,16 @@ fn sources_of_keys() {
         reshaped(&[4, 2, 1, 64]).with("q", q).ints("cu_seqlens_q", &[3], &[0, 1, 3]).ints("kv_lens", &[2], &[1, 6]);
     let paged = paged.ints("page_table", &[2, 3], &[3, -1, 1 << 40, -1, 0, 1]);
     holds(&paged, "--window=2", &[(7.0, 1.0), (2.5, 2.0), (3.5, 2.0)]);
+
+    let lists = paged.without("page_table").ints("page_offsets", &[3], &[1, 2, 5]);
+    let lists = lists.ints("page_indices", &[5], &[9, 3, -1, 0, 1]);
+    holds(&lists, "--window=2", &[(7.0, 1.0), (2.5, 2.0), (3.5, 2.0)]);
+    lists.clone().ints("kv_lens", &[2], &[3, 6]).run("").refused("sequence 0 too few pages");
+    let lists = lists.without("kv_lens").ints("last_page_lens", &[2], &[2, 1]);
+    holds(&lists, "--window=2", &[(7.5, 2.0), (1.5, 2.0), (2.5, 2.0)]);
+    lists.run("").refused("`page_indices` holds -1 at [2]");
+    lists.clone().ints("last_page_lens", &[2], &[3, 1]).run("").refused("`last_page_lens` holds 3");
+    lists.ints("page_offsets", &[3], &[2, 1, 5]).run("").refused("must not descend");
 }
 
 /// The rotary channels alone make the products 0 and 1.

@@ -5,7 +5,7 @@ use fmha_params::epilogue::Outputs;
 use fmha_params::kv::{self, Pages, Rope, Storage};
 use fmha_params::math::score_mod::{ScoreMod, Softcap};
 use fmha_params::math::softmax::Units;
-use fmha_params::pipeline::Batch;
+use fmha_params::pipeline::{Batch, KeyOffsets};
 use fmha_params::tensor::PerHead;
 
 use crate::planner::Pass;
@@ -53,19 +53,8 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
             unnormalised: problem.unnormalised,
             clears_padding: false,
         },
-        batch: Batch {
-            cu_seqlens_q: address(Operand::CuSeqlensQ),
-            cu_seqlens_k: address(Operand::CuSeqlensK),
-            kv_lens: address(Operand::KvLens),
-            size: saturate(problem.queries.batch()),
-            q_tokens: problem.queries.extents()[1],
-            kv_tokens: if let Keys::Ragged { total, .. } = problem.keys {
-                saturate(total)
-            } else {
-                problem.keys.capacity()
-            },
-        },
-        pages: pages(problem.keys, tensors),
+        batch: batch(problem, tensors),
+        pages: pages(problem, tensors),
         score_mod,
         units: Units::new(&score_mod, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
         mask: problem.mask.on_device(),
@@ -87,8 +76,34 @@ fn score_mod(problem: &Problem, tensors: &Operands) -> ScoreMod {
     }
 }
 
-fn pages(keys: Keys, tensors: &Operands) -> Pages {
-    let Keys::Paged { pages, page_size, .. } = keys else { return Pages::default() };
-    let table = tensors[Operand::PageTable];
+fn batch(problem: &Problem, tensors: &Operands) -> Batch {
+    let address = |operand| tensors[operand].address;
+    let batch = Batch {
+        cu_seqlens_q: address(Operand::CuSeqlensQ),
+        cu_seqlens_k: address(Operand::CuSeqlensK),
+        kv_lens: address(Operand::KvLens),
+        size: saturate(problem.queries.batch()),
+        q_tokens: problem.queries.extents()[1],
+        kv_tokens: problem.keys.capacity(),
+        key_offsets: KeyOffsets::default(),
+    };
+    match (problem.keys, problem.page_indices) {
+        (Keys::Ragged { total, .. }, _) => {
+            Batch { kv_tokens: saturate(total), key_offsets: KeyOffsets::ragged(saturate(total)), ..batch }
+        }
+        (Keys::Paged { pages, page_size, max_pages }, Some(entries)) => {
+            let (unit, capacity) = (saturate(page_size), if pages == 0 { 0 } else { saturate(max_pages) });
+            let (lens, counted) =
+                if problem.kv_lens { (Operand::KvLens, u32::MAX) } else { (Operand::LastPageLens, unit) };
+            let key_offsets = KeyOffsets { most: saturate(entries), unit, capacity, counted };
+            Batch { cu_seqlens_k: address(Operand::PageOffsets), kv_lens: address(lens), key_offsets, ..batch }
+        }
+        _ => batch,
+    }
+}
+
+fn pages(problem: &Problem, tensors: &Operands) -> Pages {
+    let Keys::Paged { pages, page_size, .. } = problem.keys else { return Pages::default() };
+    let table = tensors[if problem.page_indices.is_some() { Operand::PageIndices } else { Operand::PageTable }];
     Pages { table: table.address, table_stride: table.strides[0], size: saturate(page_size), count: saturate(pages) }
 }

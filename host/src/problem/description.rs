@@ -38,8 +38,10 @@ pub struct Problem {
     pub kv_heads: usize,
     /// Channels of `v` and `out`.
     pub v_dim: usize,
-    /// Whether dense keys come with `kv_lens`.
+    /// Whether dense keys, or page lists, come with `kv_lens`.
     pub kv_lens: bool,
+    /// The entries of `page_indices`, if paged keys come with lists and no table.
+    pub page_indices: Option<usize>,
     /// Whether K serves as V.
     pub k_as_v: bool,
     /// Whether the queries' rotary channels lie in `q_rope`.
@@ -96,6 +98,7 @@ impl Problem {
             kv_heads: if sparse { 1 } else { heads },
             v_dim: if head_dim == 576 { 512 } else { head_dim },
             kv_lens: false,
+            page_indices: None,
             k_as_v: sparse,
             q_rope: false,
             k_rope: false,
@@ -124,9 +127,15 @@ impl Problem {
         kv_heads: usize,
         /// The channels of `v` and `out`. They may differ from `head_dim` for 192 with 128, and 576 with 512.
         v_dim: usize,
-        /// Takes the length of each dense sequence from `kv_lens` (`[batch]`). Paged keys always do.
+        /// Takes the length of each dense sequence from `kv_lens` (`[batch]`). Keys with a page table always do.
         #[doc(alias("cache_seqlens", "seqused_k"))]
         kv_lens: bool,
+        /// Takes the pages of [`Keys::Paged`] as lists in CSR form, and no `page_table`. `page_indices` has this many
+        /// entries, of which sequence `b` has those from `page_offsets[b]` up to `page_offsets[b + 1]`: at most
+        /// `max_pages`. `last_page_lens` (`[batch]`) counts the keys in the last of them. With
+        /// [`kv_lens`](Self::kv_lens()), that tensor counts all of a sequence's keys instead.
+        #[doc(alias("CSR", "kv_indptr", "kv_indices"))]
+        page_indices: Option<usize>,
         /// Takes no `v`: the first `v_dim` channels of `k` serve, and are loaded once.
         #[doc(alias("MLA"))]
         k_as_v: bool,

@@ -51,7 +51,14 @@ fn keys_and_values(problem: &Problem, layouts: &mut Vec<Layout>) {
             vec![total]
         }
         Keys::Paged { pages, page_size, max_pages } => {
-            layouts.extend([kv_lens, Layout::rows(PageTable, I32, &[batch, max_pages])]);
+            match problem.page_indices {
+                None => layouts.extend([kv_lens, Layout::rows(PageTable, I32, &[batch, max_pages])]),
+                Some(entries) => layouts.extend([
+                    if problem.kv_lens { kv_lens } else { Layout::packed(LastPageLens, I32, &[batch]) },
+                    Layout::packed(PageOffsets, I32, &[batch + 1]),
+                    Layout::packed(PageIndices, I32, &[entries]),
+                ]),
+            }
             vec![pages, page_size]
         }
         Keys::Gathered { pool, extra } => {

@@ -69,13 +69,14 @@ pub enum Keys {
         max_len: usize,
     },
     /// `k` and `v` are `[pages, page_size, kv_heads, dim]`, with `page_table` (`[batch, max_pages]`) and `kv_lens`.
+    /// See also [`Problem::page_indices`](super::Problem::page_indices()).
     #[doc(alias("PagedAttention", "block_table", "KV cache"))]
     Paged {
         /// Pages in the cache.
         pages: usize,
         /// Keys in a page.
         page_size: usize,
-        /// Columns of the page table.
+        /// Columns of the page table, or the most pages in a list.
         max_pages: usize,
     },
     /// Sparse keys: each query has its own rows of one or two pools, under one softmax. A row is K and V for all heads.

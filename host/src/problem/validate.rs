@@ -71,6 +71,8 @@ fn queries(queries: Queries, heads: usize) -> Result<()> {
 }
 
 fn keys(problem: &Problem) -> Result<()> {
+    let is_paged = matches!(problem.keys, Keys::Paged { .. });
+    require(is_paged || problem.page_indices.is_none(), "page_indices is for paged keys")?;
     match problem.keys {
         Keys::Dense { len } => limits::check("keys in a sequence", len, KEYS),
         Keys::Ragged { total, max_len } => {
@@ -80,6 +82,7 @@ fn keys(problem: &Problem) -> Result<()> {
         }
         Keys::Paged { pages, page_size, max_pages } => {
             limits::check("pages", pages, INDEX)?;
+            limits::check("entries of page_indices", problem.page_indices.unwrap_or(0), INDEX)?;
             page_table(page_size, max_pages)
         }
         Keys::Gathered { pool, extra } => sparse(problem, pool, extra),

@@ -19,7 +19,7 @@ const THREAD_HEADROOM: usize = 64 << 20;
 
 /// What a [`Problem`] gives. `inputs` are its tensors that are read. The work is shared among the machine's cores.
 ///
-/// A visible page outside the cache, and `cu_seqlens` that descend or break their bounds, have no defined result and
+/// A visible page outside the cache, and offsets that descend or break their bounds, have no defined result and
 /// are errors here.
 pub fn attention(problem: &Problem, mut inputs: Tensors<'_>) -> Result<Expected> {
     let views = Views::inputs(problem.layouts()?, &mut inputs)?;

@@ -83,6 +83,17 @@ pub(super) fn keys(problem: &Problem, views: &Views, query: Query) -> Result<Vec
             let (first, len) = ragged(views, CuSeqlensK, sequence, total, max_len)?;
             masked(problem, query, len, |j| Ok([0, first + j]))
         }
+        Keys::Paged { pages, page_size, max_pages } if let Some(entries) = problem.page_indices => {
+            let (first, count) = ragged(views, PageOffsets, sequence, entries, max_pages)?;
+            let len = match count.checked_sub(1) {
+                Some(full) if !problem.kv_lens => full * page_size + views[LastPageLens].length(page_size, &[sequence]),
+                Some(_) => views[KvLens].length(count * page_size, &[sequence]),
+                None => 0,
+            };
+            masked(problem, query, len, |j| {
+                Ok([views[PageIndices].int_in(0..pages, &[first + j / page_size])?, j % page_size])
+            })
+        }
         Keys::Paged { pages, page_size, max_pages } => {
             let len = views[KvLens].length(max_pages * page_size, &[sequence]);
             masked(problem, query, len, |j| {

@@ -116,6 +116,15 @@ operands! {
     KRope "k_rope",
     /// The rotary channels of the keys to append.
     NewKRope "new_k_rope",
+    /// Where each sequence's list starts in `page_indices`, and where the last ends.
+    #[doc(alias("kv_indptr", "paged_kv_indptr"))]
+    PageOffsets "page_offsets",
+    /// The pages of all sequences, one list after another.
+    #[doc(alias("kv_indices", "paged_kv_indices"))]
+    PageIndices "page_indices",
+    /// The keys in each sequence's last page.
+    #[doc(alias("paged_kv_last_page_len"))]
+    LastPageLens "last_page_lens",
 }
 
 impl Operand {

@@ -68,7 +68,11 @@ impl Call for Args {
             head,
             partial: Work::OUTPUT,
             sum: Work::NO_SUM,
-            kv_outer: if self.batch.cu_seqlens_k == 0 { tile.sequence } else { 0 },
+            kv_outer: match (self.batch.cu_seqlens_k, self.pages.table) {
+                (0, _) => tile.sequence,
+                (_, 0) => 0,
+                _ => stored.start,
+            },
             key_offset: stored.start,
             kv_head: divide(head, self.schedule.group).0,
         }

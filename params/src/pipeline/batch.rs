@@ -10,7 +10,7 @@ use crate::{MAX_KEYS, Span};
 pub struct Batch {
     /// `i32[size + 1]`, for ragged queries.
     pub cu_seqlens_q: u64,
-    /// `i32[size + 1]`, for ragged keys.
+    /// `i32[size + 1]`, for ragged keys or for page lists.
     pub cu_seqlens_k: u64,
     /// `i32[size]`.
     pub kv_lens: u64,
@@ -20,6 +20,29 @@ pub struct Batch {
     pub q_tokens: u32,
     /// The keys that a sequence has room for, or all of them if they are ragged.
     pub kv_tokens: u32,
+    /// What `cu_seqlens_k` counts.
+    pub key_offsets: KeyOffsets,
+}
+
+/// How two of the offsets in [`Batch::cu_seqlens_k`] bound a sequence's keys.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeyOffsets {
+    /// The largest offset.
+    pub most: u32,
+    /// The keys from one offset to the next: 1, or a page.
+    pub unit: u32,
+    /// The most units in a sequence.
+    pub capacity: u32,
+    /// How many of a sequence's last keys `kv_lens` counts: a page, or `u32::MAX` for all.
+    pub counted: u32,
+}
+
+impl KeyOffsets {
+    /// Those of so many ragged keys.
+    pub fn ragged(total: u32) -> Self {
+        Self { most: total, unit: 1, capacity: MAX_KEYS, counted: u32::MAX }
+    }
 }
 
 impl Batch {
@@ -39,14 +62,21 @@ impl Batch {
         self.between([0, self.size], self.cu_seqlens_q, self.q_tokens, memory)
     }
 
-    /// Where a sequence's keys lie along the token dimension of `k`, likewise.
+    /// Where a sequence's keys lie along the token dimension of `k`, likewise. With page lists, the span starts at
+    /// its first entry of them.
     pub fn keys(&self, sequence: u32, memory: impl Memory) -> Span {
         let sequence = sequence.min(self.size - 1);
-        let room = self.between([sequence, sequence + 1], self.cu_seqlens_k, self.kv_tokens, memory);
-        let most = room.len().min(MAX_KEYS);
+        let (start, uncounted, most) = if self.cu_seqlens_k == 0 {
+            (0, 0, self.kv_tokens)
+        } else {
+            let KeyOffsets { most, unit, capacity, counted } = self.key_offsets;
+            let units = self.between([sequence, sequence + 1], self.cu_seqlens_k, most, memory);
+            let room = units.len().min(capacity) * unit;
+            (units.start, room.saturating_sub(counted), room.min(counted))
+        };
         // SAFETY: there is a length for each sequence.
         let count = if self.kv_lens == 0 { most } else { unsafe { memory.read_clamped(self.kv_lens, sequence, most) } };
-        Span::new(room.start, room.start + count)
+        Span { start, end: start + uncounted + count }
     }
 
     /// The sequence that holds a `token` of a ragged `q`. Each lane tries one offset, so two trips serve over a thousand.

@@ -8,7 +8,7 @@ mod scheduler;
 mod work;
 mod workspace;
 
-pub use batch::Batch;
+pub use batch::{Batch, KeyOffsets};
 pub use call::{Call, TokenTile};
 pub use schedule::{Order, Row, Run, Schedule, StreamK};
 pub use scheduler::{Progress, TileScheduler, Warp};

@@ -25,9 +25,9 @@ pub struct Work {
     pub partial: u32,
     /// In a segment after a tile's first: where its sum with those before goes, like `partial`. Else [`Work::NO_SUM`].
     pub sum: u32,
-    /// Its row of the page table, or its index in the outer dimension of keys that are not paged.
+    /// Its row of the page table, its first entry of the page lists, or its outer index in keys that are not paged.
     pub kv_outer: u32,
-    /// The index of the sequence's first key in a ragged `k`.
+    /// The index of the sequence's first key in a ragged `k`. Paged keys ignore it.
     pub key_offset: u32,
     /// Its KV head.
     pub kv_head: u32,

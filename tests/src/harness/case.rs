@@ -106,6 +106,13 @@ impl Case {
         self
     }
 
+    /// The same pages in lists, with spare entries around them. With `kv_lens`, each has a spare one at its end.
+    pub fn page_lists(self, kv_lens: bool) -> Self {
+        let Keys::Paged { page_size, .. } = self.problem.keys else { return self };
+        let entries = pages_for(&self.lengths, 1, page_size).0 + if kv_lens { self.lengths.len() } else { 0 };
+        self.with(|problem| problem.page_indices(entries).kv_lens(kv_lens))
+    }
+
     pub fn with(self, change: impl FnOnce(Problem) -> Problem) -> Self {
         Self { problem: change(self.problem), ..self }
     }

@@ -93,7 +93,14 @@ impl Filler<'_> {
                 let offsets = self.offsets(CuSeqlensK, |lengths| lengths.1);
                 places.for_each(|place| self.key(K, problem.format, place, &[offsets[place[0]] as usize + place[1]]));
             }
-            Keys::Paged { .. } => self.paged([K, PageTable], problem.format, seen_under(problem.mask)),
+            Keys::Paged { page_size, .. } => {
+                if self.image.has(LastPageLens) {
+                    // A list of no pages has no keys, whatever this says.
+                    let last = lengths.iter().map(|lengths| ((lengths.1 + page_size - 1) % page_size + 1) as i32);
+                    self.image.set_ints(LastPageLens, &[], &last.collect::<Vec<_>>());
+                }
+                self.paged([K, PageTable], problem.format, seen_under(problem.mask));
+            }
             Keys::Gathered { pool, extra } => {
                 self.pool(pool, [K, PageTable, Indices, TopkLens]);
                 extra
@@ -120,14 +127,20 @@ impl Filler<'_> {
         }
     }
 
-    /// Deals out shuffled pages. The table's other entries name a page of NaN, or no page.
+    /// Deals out shuffled pages, into the table or into lists. The other entries name a page of NaN, or no page.
     fn paged(&mut self, [rows, table]: [Operand; 2], format: Format, seen: impl Iterator<Item = Range<usize>>) {
-        let (layout, columns) = (self.image.layout(rows), self.image.layout(table).shape()[1]);
+        let (layout, are_listed) = (self.image.layout(rows), self.image.has(PageIndices));
         let (mut rng, page_size) = (rng((self.case.seed, table)), layout.shape()[1]);
         let mut free: Vec<_> = (0..layout.shape()[0] as i32).collect();
         free.shuffle(&mut rng);
         let unused = [&NOWHERE[..], &[free.pop().unwrap_or(-1); 5]].concat();
+        // The first list starts after a spare entry, if there is one.
+        let mut offsets = vec![i32::from(self.case.problem.page_indices != Some(0))];
         for (sequence, keys) in seen.enumerate() {
+            let columns = match are_listed {
+                true => self.case.lengths[sequence].1.div_ceil(page_size) + usize::from(self.case.problem.kv_lens),
+                false => self.image.layout(table).shape()[1],
+            };
             let mut pages: Vec<_> = unused.choose_iter(&mut rng).into_iter().flatten().take(columns).copied().collect();
             for j in keys.clone() {
                 if j == keys.start || j % page_size == 0 {
@@ -135,7 +148,12 @@ impl Filler<'_> {
                 }
                 self.key(rows, format, [sequence, j], &[pages[j / page_size] as usize, j % page_size]);
             }
-            self.image.set_ints(table, &[sequence], &pages);
+            let (tensor, at) = if are_listed { (PageIndices, offsets[sequence] as usize) } else { (table, sequence) };
+            self.image.set_ints(tensor, &[at], &pages);
+            offsets.push(offsets[sequence] + columns as i32);
+        }
+        if are_listed {
+            self.image.set_ints(PageOffsets, &[], &offsets);
         }
     }
 

@@ -25,6 +25,7 @@ mod mla;
 mod mutations;
 mod norm_rope;
 mod padding;
+mod page_lists;
 mod precision;
 mod random;
 mod reuse_schedule;
@@ -52,6 +53,7 @@ const SUITES: &[(&str, Register)] = &[
     ("limits", limits::register),
     ("max_sms", max_sms::register),
     ("padding", padding::register),
+    ("page_lists", page_lists::register),
     ("reuse_schedule", reuse_schedule::register),
     ("sparse", sparse::register),
     ("merge", merge::register),

@@ -64,7 +64,8 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
     let dtype = draw.pick(&[DType::Bf16, DType::F16]);
     let case = options(draw, case.dtype(dtype));
     let [q_rope, k_rope] = [(); 2].map(|()| draw.one_in(2) && head_dim == 576);
-    case.with(|problem| problem.q_rope(q_rope).k_rope(k_rope && k_as_v))
+    let case = case.with(|problem| problem.q_rope(q_rope).k_rope(k_rope && k_as_v));
+    draw.pick(&[None, None, None, Some(false), Some(false), Some(true)]).into_iter().fold(case, Case::page_lists)
 }
 
 /// Lists of slots or of logical indices, or a window: alone, beside compressed entries or beside a list.

@@ -215,6 +215,14 @@ impl Case {
         offsets(0, self.sequences.iter().map(|it| it.keys))
     }
 
+    /// The pages of each sequence, and the keys in its last. There are none unless the keys are paged.
+    pub fn pages(&self) -> impl Iterator<Item = [u32; 2]> {
+        let size = if let Keys::Paged { page_size, .. } = self.problem.keys { Some(page_size as u32) } else { None };
+        self.sequences
+            .iter()
+            .filter_map(move |it| Some([it.keys.div_ceil(size?), it.keys.saturating_sub(1) % size? + 1]))
+    }
+
     /// The contents of a tensor of lengths, or `None` for any other.
     pub fn lengths(&self, operand: Operand) -> Option<Vec<u32>> {
         let listed = |pool: usize| {
@@ -229,6 +237,8 @@ impl Case {
             Operand::CuSeqlensQ => self.query_offsets(),
             Operand::CuSeqlensK => self.key_offsets(),
             Operand::KvLens => self.sequences.iter().map(|it| it.keys).collect(),
+            Operand::PageOffsets => offsets(0, self.pages().map(|[count, _]| count)),
+            Operand::LastPageLens => self.pages().map(|[_, last]| last).collect(),
             Operand::TopkLens => listed(0),
             Operand::ExtraTopkLens => listed(1),
             _ => return None,

@@ -14,10 +14,17 @@ use fmha_params::{MAX_KEYS, Span};
 use super::case::{Case, Layer, for_seeds, pick, up_to};
 use super::device::Device;
 use super::launch::{Launch, launches};
-use crate::{Keys, Operand};
+use crate::{Keys, Operand, limits};
 
-const LENGTHS: [Operand; 5] =
-    [Operand::CuSeqlensQ, Operand::CuSeqlensK, Operand::KvLens, Operand::TopkLens, Operand::ExtraTopkLens];
+const LENGTHS: [Operand; 7] = [
+    Operand::CuSeqlensQ,
+    Operand::CuSeqlensK,
+    Operand::KvLens,
+    Operand::TopkLens,
+    Operand::ExtraTopkLens,
+    Operand::PageOffsets,
+    Operand::LastPageLens,
+];
 /// A launch that may rightly take more steps is followed only this far.
 const STEPS: u64 = 6_000;
 
@@ -55,6 +62,11 @@ fn check_work(case: &Case, launch: &Launch, work: &Work) {
     }
     if ![Work::NO_SUM, Work::OUTPUT].contains(&work.sum) {
         launch.assert_has_rows(work.sum, rows);
+    }
+    if let (Some(entries), Keys::Paged { page_size, .. }) = (problem.page_indices, problem.keys) {
+        assert!(work.kv_outer as usize + (work.seen.end as usize).div_ceil(page_size) <= entries, "{work:?}");
+        let room = problem.keys.capacity();
+        return assert!(work.seen.end <= room && work.blocks.end <= room / launch.keys + 1, "{work:?}");
     }
     assert!((work.kv_outer as usize) < problem.queries.batch(), "{work:?}");
     if launch.is_sparse {
@@ -149,13 +161,17 @@ fn check_seeds(garbles_workspace: bool) {
         if has_lanes {
             layer.problem.max_sms = Some(rng.usize(1..6));
         }
-        let case = loop {
+        let mut case = loop {
             let steps = if has_lanes { 60 } else { pick(rng, &[300, 5000]) };
             let case = Case::random(rng, layer, steps);
             if !has_lanes || case.sequences.len().max(case.problem.queries.tokens()) <= 100 {
                 break case;
             }
         };
+        let entries: usize = case.pages().map(|[count, _]| count as usize).sum();
+        if (1..=limits::INDEX).contains(&entries) && rng.bool() {
+            case.problem = case.problem.page_indices(entries).kv_lens(rng.bool());
+        }
         show(&case);
         if has_lanes { check::<4>(rng, &case, garbles_workspace) } else { check::<1>(rng, &case, garbles_workspace) }
     });
