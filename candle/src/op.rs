@@ -10,57 +10,76 @@ use candle_core::{
 };
 use fmha::{DType, Keys, Memory, Operand, Plan, Problem, Queries, Scalar, Tensors, bf16, f16};
 
-use crate::options::Options;
+use crate::options::FlashAttn;
 
 pub struct Attention {
     pub queries: Queries,
     pub keys: Keys,
     pub indices: Vec<(Operand, Tensor)>,
-    pub options: Options,
+    pub options: FlashAttn,
 }
 
 type Input<'a> = (&'a CudaStorage, &'a Layout);
 
-impl CustomOp3 for Attention {
-    fn name(&self) -> &'static str {
-        "fmha"
-    }
+/// Makes a custom operation of a type that has a method `forward`.
+macro_rules! custom_op {
+    ($type:ty) => {
+        impl CustomOp3 for $type {
+            fn name(&self) -> &'static str {
+                "fmha"
+            }
 
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        bail!("fmha needs tensors on a CUDA device")
-    }
+            fn cpu_fwd(
+                &self,
+                _: &CpuStorage,
+                _: &Layout,
+                _: &CpuStorage,
+                _: &Layout,
+                _: &CpuStorage,
+                _: &Layout,
+            ) -> Result<(CpuStorage, Shape)> {
+                bail!("fmha needs tensors on a CUDA device")
+            }
 
-    fn cuda_fwd(
-        &self,
-        q: &CudaStorage,
-        q_layout: &Layout,
-        k: &CudaStorage,
-        k_layout: &Layout,
-        v: &CudaStorage,
-        v_layout: &Layout,
-    ) -> Result<(CudaStorage, Shape)> {
-        let inputs = [(q, q_layout), (k, k_layout), (v, v_layout)];
-        match q.slice {
+            fn cuda_fwd(
+                &self,
+                q: &CudaStorage,
+                q_layout: &Layout,
+                k: &CudaStorage,
+                k_layout: &Layout,
+                v: &CudaStorage,
+                v_layout: &Layout,
+            ) -> Result<(CudaStorage, Shape)> {
+                self.forward([(q, q_layout), (k, k_layout), (v, v_layout)])
+            }
+        }
+    };
+}
+
+custom_op!(FlashAttn);
+custom_op!(Attention);
+
+impl FlashAttn {
+    fn forward(&self, inputs @ [(_, q), (_, k), _]: [Input; 3]) -> Result<(CudaStorage, Shape)> {
+        let (queries, keys) = (Queries::Dense { batch: q.dim(0)?, len: q.dim(1)? }, Keys::Dense { len: k.dim(1)? });
+        Attention { queries, keys, indices: Vec::new(), options: self.clone() }.forward(inputs)
+    }
+}
+
+impl Attention {
+    fn forward(&self, inputs: [Input; 3]) -> Result<(CudaStorage, Shape)> {
+        match inputs[0].0.slice {
             CudaStorageSlice::BF16(_) => self.run::<bf16>(DType::Bf16, inputs),
             CudaStorageSlice::F16(_) => self.run::<f16>(DType::F16, inputs),
             _ => bail!("fmha needs bf16 or f16"),
         }
     }
-}
 
-impl Attention {
     fn plan(&self, dtype: DType, [(storage, q), (_, k), (_, v)]: [Input; 3]) -> Result<Plan> {
         let problem = Problem::new(dtype, q.dim(D::Minus2)?, q.dim(D::Minus1)?, self.queries, self.keys)
             .kv_heads(k.dim(D::Minus2)?)
             .v_dim(v.dim(D::Minus1)?)
+            .key_ranges(self.indices.iter().any(|(operand, _)| *operand == Operand::KeyRanges))
             .clear_padding(matches!(self.queries, Queries::Ragged { .. }));
         self.options.apply(problem).plan(&device_of(&storage.device)?).map_err(Error::wrap)
     }
@@ -73,8 +92,15 @@ impl Attention {
         let (plan, device) = (self.plan(dtype, inputs)?, &inputs[0].0.device);
         let storages: Vec<_> = self.indices.iter().map(|(_, tensor)| tensor.storage_and_layout().0).collect();
         let indices = storages.iter().map(|storage| as_indices(storage)).collect::<Result<Vec<_>>>()?;
+        let slopes = self.options.alibi_slopes.as_ref().map(Tensor::storage_and_layout);
 
         let mut tensors = Tensors::new();
+        if let Some((storage, layout)) = &slopes {
+            let Storage::Cuda(CudaStorage { slice: CudaStorageSlice::F32(slopes), .. }) = &**storage else {
+                bail!("alibi_slopes must be f32, on a CUDA device");
+            };
+            tensors = with_view(tensors, &plan, Operand::AlibiSlopes, slopes, layout)?;
+        }
         for (operand, (storage, layout)) in [Operand::Q, Operand::K, Operand::V].into_iter().zip(inputs) {
             tensors = with_view(tensors, &plan, operand, storage.as_cuda_slice::<T>()?, layout)?;
         }

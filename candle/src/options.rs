@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 
-use fmha::{Mask, Problem};
+use candle_core::Tensor;
+use fmha::{AlibiSlopes, Mask, Problem};
 
 thread_local! {
     static MAX_SMS: Cell<Option<usize>> = const { Cell::new(None) };
@@ -23,22 +24,38 @@ pub fn with_max_sms<T>(max_sms: usize, calls: impl FnOnce() -> T) -> T {
     calls()
 }
 
-/// Under candle-flash-attn's names.
-pub struct Options {
+/// The options of a call. As a custom operation it is [`flash_attn`](crate::flash_attn): `q.apply_op3(k, v, options)`.
+#[derive(Debug, Clone)]
+pub struct FlashAttn {
+    /// The factor of the scores.
     pub softmax_scale: f32,
+    /// f32, one for each query head.
+    pub alibi_slopes: Option<Tensor>,
+    /// The keys that a query sees before its own.
     pub window_size_left: Option<usize>,
+    /// Those after it.
     pub window_size_right: Option<usize>,
-    /// 0 for none.
-    pub softcap: f32,
+    /// The bound of the scores. 0 means none too.
+    pub softcap: Option<f32>,
 }
 
-impl Options {
-    pub fn apply(&self, problem: Problem) -> Problem {
-        let &Self { softmax_scale, window_size_left, window_size_right, softcap } = self;
+impl FlashAttn {
+    pub(crate) fn new(
+        softmax_scale: f32,
+        alibi_slopes: Option<&Tensor>,
+        [window_size_left, window_size_right]: [Option<usize>; 2],
+        softcap: Option<f32>,
+    ) -> Self {
+        Self { softmax_scale, alibi_slopes: alibi_slopes.cloned(), window_size_left, window_size_right, softcap }
+    }
+
+    pub(crate) fn apply(&self, problem: Problem) -> Problem {
+        let &Self { softmax_scale, window_size_left, window_size_right, softcap, .. } = self;
         problem
             .scale(softmax_scale)
             .mask(mask(window_size_left, window_size_right))
-            .softcap((softcap != 0.0).then_some(softcap))
+            .softcap(softcap.filter(|&softcap| softcap != 0.0))
+            .alibi_slopes(self.alibi_slopes.as_ref().map(|_| AlibiSlopes::PerHead))
             .max_sms(MAX_SMS.get())
     }
 }
@@ -60,7 +77,7 @@ mod tests {
     #[test]
     fn max_sms_holds_within_its_scope() {
         let problem = Problem::new(DType::Bf16, 1, 64, Queries::Dense { batch: 1, len: 1 }, Keys::Dense { len: 1 });
-        let options = Options { softmax_scale: 1.0, window_size_left: None, window_size_right: None, softcap: 0.0 };
+        let options = FlashAttn::new(1.0, None, [None; 2], None);
         let now = || options.apply(problem).max_sms;
         assert_eq!(with_max_sms(8, || [with_max_sms(2, now), now()]), [Some(2), Some(8)]);
         assert!(std::panic::catch_unwind(|| with_max_sms(8, || panic!())).is_err());

@@ -41,7 +41,9 @@ pub fn run(steps: &mut Steps, lints: &[Lint]) {
 
 fn format() -> Result<()> {
     cargo(&["fmt", "--all", "--check"]).run()?;
-    cargo(&["fmt", "--check", "--manifest-path=candle/Cargo.toml"]).run()?;
+    for folder in ["candle", "candle/patch", "candle/generate"] {
+        cargo(&["fmt", "--check", &format!("--manifest-path={folder}/Cargo.toml")]).run()?;
+    }
     Command::new("rustfmt").args(["--check", "--edition=2024", "kernels/src/lib.rs"]).current_dir(root()).run()
 }
 
