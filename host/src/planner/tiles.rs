@@ -1,9 +1,9 @@
 //! How one kernel cuts a call into tiles, and how many blocks of keys those may have.
 
-use fmha_params::Span;
+use fmha_params::{Divisor, Span};
 use fmha_params::kv::tma::run_rows;
 use fmha_params::ops::plan::FEW_QUERIES;
-use fmha_params::pipeline::Schedule;
+use fmha_params::pipeline::{Divisors, Schedule};
 
 use super::kernel::Kernel;
 use crate::DType;
@@ -150,13 +150,23 @@ pub(super) fn pack_gqa(problem: &Problem, kernel: Kernel, tokens: u32) -> Schedu
         // A token's list is its own.
         let subtile_tokens = if problem.keys.are_listed() { 1 } else { kernel.subtile_rows / tile_heads };
         let (tile_tokens, head_tiles) = (subtile_tokens * kernel.subtiles, heads / tile_heads);
-        Schedule { group, tile_heads, subtile_tokens, tile_tokens, head_tiles, ..Schedule::default() }
+        let by = Divisors {
+            group: Divisor::new(group),
+            tile_heads: Divisor::new(tile_heads),
+            tile_tokens: Divisor::new(tile_tokens),
+            columns: Divisor::new(head_tiles),
+        };
+        Schedule { group, tile_heads, subtile_tokens, tile_tokens, head_tiles, by, ..Schedule::default() }
     };
     let tiles = |packing: &Schedule| u64::from(packing.head_tiles) * u64::from(tokens.div_ceil(packing.tile_tokens));
     let divisors = (2..=group.min(kernel.subtile_rows)).filter(|count| group.is_multiple_of(*count));
     // A ragged batch may hold short sequences too, which fill a tile only if all their heads share it.
     let spare = if problem.queries.are_ragged() || problem.batch_invariant { 8 } else { u64::MAX };
-    divisors
-        .map(with)
-        .fold(with(1), |best, wider| if tiles(&wider) <= tiles(&best) + tiles(&best) / spare { wider } else { best })
+    // Stream-K runs a sequence's head tiles side by side, but its token tiles in turn, each with a trip to DRAM.
+    let is_draft = problem.queries.tokens() == problem.queries.batch() * tokens as usize && tokens <= FEW_QUERIES;
+    let splits_tokens = |packing: &Schedule| is_draft && !problem.keys.are_listed() && packing.tile_tokens < tokens;
+    divisors.map(with).fold(with(1), |best, wider| {
+        let is_as_good = tiles(&wider) <= tiles(&best) + tiles(&best) / spare;
+        if is_as_good && !(splits_tokens(&wider) && tiles(&wider) >= tiles(&best)) { wider } else { best }
+    })
 }

@@ -3,7 +3,7 @@
 use fmha_params::attention::{Args, AttentionCall};
 use fmha_params::kv::tma::{KeyMaps, Maps, TensorMap, piece_rows};
 use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
-use fmha_params::pipeline::{Order, Work};
+use fmha_params::pipeline::Work;
 
 use super::dense::KeyPlace;
 use super::{prefetch, rope};
@@ -30,11 +30,12 @@ pub fn query_box(maps: &Maps, args: &Args, work: &Work, subtile: u32, slab: u32)
 
 /// How many CTAs share the loads of K and V, by TMA multicast.
 pub fn sharing_ctas(args: &Args) -> u32 {
-    if crate::VARIANT.family.shares_loads() && args.schedule.order == Order::CtaPairs { 2 } else { 1 }
+    if crate::VARIANT.family.shares_loads() && args.schedule.shares_loads { 2 } else { 1 }
 }
 
 /// Runs the tile scheduler in blocks of `keys`, tells the other roles of each tile, and loads its `subtiles` of Q.
-/// An early warp goes as far as the first tile, and only [`prefetch`]es for it.
+/// An early warp goes as far as the first tile, and only [`prefetch`]es for it. The other may find that tile before
+/// the rings are set up.
 pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     maps: &Maps,
     call: &impl AttentionCall,
@@ -42,19 +43,22 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     subtiles: u32,
     (mut works, mut queries): (Producer<SharedWork>, Producer<Tile<ROWS, DIM>>),
     mut throttle: Option<Throttle>,
-    scheduler_warp: ThisWarp,
+    (scheduler_warp, wait_for_rings): (ThisWarp, impl Fn()),
 ) {
     let args = call.args();
     Map::new(&maps.q).warm();
     if scheduler_warp.is_early && args.schedule.is_planned {
         return;
     }
-    let mut scheduler = scheduler_warp.start(call, keys);
+    let (mut scheduler, mut is_first) = (scheduler_warp.start(call, keys), true);
     loop {
         let work = scheduler.next(call, scheduler_warp);
         if scheduler_warp.is_early {
             prefetch_queries(maps, args, &work, subtiles, Tile::<ROWS, DIM>::SLABS);
             return prefetch::prefetch_keys(maps, args, &work);
+        }
+        if core::mem::take(&mut is_first) {
+            wait_for_rings();
         }
         // Every other role waits for this one, so one wait covers them all.
         pdl::wait();
@@ -189,7 +193,24 @@ impl<'a> BlockLoader<'a> {
         block: u32,
         acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
     ) {
-        self.copy_block(work, block, self.find(work, block * KEYS, KEYS), acquire);
+        self.copy_block(work, block, self.find_block::<KEYS>(work, block), acquire);
+    }
+
+    /// Looks up the pages of one block.
+    pub fn find_block<const KEYS: u32>(self, work: &Work, block: u32) -> Runs {
+        self.find(work, block * KEYS, KEYS)
+    }
+
+    /// Starts the copies of a block that has been `found`, whose bytes the caller has announced to `full`.
+    pub fn copy<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        block: u32,
+        found: Runs,
+        tile: Tile<KEYS, DIM>,
+        full: Barrier,
+    ) {
+        self.copy_when(work, block, found, || (tile, full));
     }
 
     /// The runs from key `first` on, for at most `count` keys.
@@ -200,8 +221,22 @@ impl<'a> BlockLoader<'a> {
         Runs { end: first + 32 * run_rows, place }
     }
 
-    /// Usually a lane has at most one of the block's runs, and has it among those `found`.
     fn copy_block<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        block: u32,
+        found: Runs,
+        acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
+    ) {
+        self.copy_when(work, block, found, || {
+            let (tile, full) = acquire();
+            full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
+            (tile, full)
+        });
+    }
+
+    /// Usually a lane has at most one of the block's runs, and has it among those `found`.
+    fn copy_when<const KEYS: u32, const DIM: u32>(
         self,
         work: &Work,
         block: u32,
@@ -213,7 +248,6 @@ impl<'a> BlockLoader<'a> {
         let in_pieces = 32 * run_rows < KEYS || self.has_rows_to_zero(work, first, KEYS);
         let row = (found.end - (32 - warp::lane()) * run_rows).wrapping_sub(first);
         let (tile, full) = acquire();
-        full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
         if in_pieces {
             self.copy_pieces(work, first, tile, full);
         } else if row < KEYS {
@@ -271,13 +305,13 @@ impl<'a> BlockLoader<'a> {
             let (maps, slab) = if is_rope { (self.rope, 0) } else { (self.maps, slab) };
             (Map::new(height(maps)), [slab * SLAB_COLUMNS, place.token, head, place.outer])
         };
+        let reuse = Reuse::of_keys(schedule.reads_keys_once);
         if cfg!(arch = "sm90") && slabs % 2 == 0 && sharing_ctas(self.args) > 1 {
             for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
                 let (map, from) = source(slab);
-                map.load_for_pair(from, tile.slab_row(slab, row), full);
+                map.load_for_pair(from, tile.slab_row(slab, row), full, reuse);
             }
         } else {
-            let reuse = Reuse::of_keys(schedule.reads_keys_once);
             for slab in 0..slabs {
                 let (map, from) = source(slab);
                 map.load(from, tile.slab_row(slab, row), full, reuse);
@@ -288,7 +322,7 @@ impl<'a> BlockLoader<'a> {
 
 /// 32 consecutive runs of keys, of which each lane knows one's place.
 #[derive(Clone, Copy)]
-struct Runs {
+pub struct Runs {
     /// One past their last key.
     end: u32,
     place: KeyPlace,

@@ -7,7 +7,7 @@ use crate::math::score_mod::ScoreMod;
 use crate::math::softmax::Units;
 use crate::pipeline::{Batch, Call, Schedule, TokenTile, Work};
 use crate::tensor::{Memory, Rows};
-use crate::{MAX_KEYS, Span, divide};
+use crate::{MAX_KEYS, Span};
 
 /// The argument of an attention kernel and of the combine kernel that may follow it.
 #[repr(C)]
@@ -74,7 +74,7 @@ impl Call for Args {
                 _ => stored.start,
             },
             key_offset: stored.start,
-            kv_head: divide(head, self.schedule.group).0,
+            kv_head: self.schedule.by.group.divide(head)[0],
         }
     }
 }

@@ -80,14 +80,13 @@ fn load_query(source: impl KvSource, work: &Work, filler: Filler) {
         source.announce_no_keys(filler, side);
         full.expect_if(slab == 0, side.slabs().len() * slab_bytes);
         if side.slabs().contains(slab) {
-            map.load(place, filler.stage().tile().slab_row(slab, 0), full, Reuse::Never);
+            map.load(place, filler.stage().channels().slab(slab).slab_row(0, 0), full, Reuse::Never);
         }
         warp::sync();
     }
 }
 
-/// An empty item after the last. The PV warpgroups look that far ahead for FP8 to dequantise, and a CTA must not exit
-/// while its peer may still give a stage back.
+/// An empty item after the last. The PV warpgroups look that far ahead for FP8 to dequantise.
 fn load_nothing(source: impl KvSource, filler: Filler) {
     for side in [Side::LEFT, Side::RIGHT] {
         let loaded = filler.acquire(side);

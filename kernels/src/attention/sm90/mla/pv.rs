@@ -5,7 +5,7 @@ use core::array::from_fn;
 
 use fmha_params::attention::sm90::mla::KEYS;
 
-use super::config::{BOTH_PV_WARPS, Output, PV_WARPS, blocks_of, release, works};
+use super::config::{BOTH_PV_WARPS, IS_CONVERTED, Output, PV_WARPS, blocks_of, release, works};
 use super::mantissas::{self, Mantissas};
 use super::probs::{Probs, TileStats};
 use super::source::KvSource;
@@ -19,7 +19,7 @@ use crate::math::softmax::{RowStats, range};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::{self, Map};
 use crate::ptx::wgmma::{self, Accumulator};
-use crate::ptx::{mma, pin, shared, warp};
+use crate::ptx::{cluster, mma, pin, shared, warp};
 
 /// The whole role.
 pub fn run(source: impl KvSource, side: Side) {
@@ -40,7 +40,11 @@ pub fn run(source: impl KvSource, side: Side) {
                 stage.wait_until_handed(side);
                 stage.release(side, source.ctas());
             }
-            source.dequantise(ring, side, thread);
+            if source.has_fp8() {
+                ring.wait_until_loaded(side);
+                source.dequantise(ring, side, thread);
+                ring.mark_dequantised(side);
+            }
             item += 1;
             if item == items {
                 break stage;
@@ -73,11 +77,15 @@ pub fn run(source: impl KvSource, side: Side) {
         let work = works.wait();
         let blocks = blocks_of(work.buffer).len();
         tma::wait_for_stores();
-        if blocks == 0 {
-            return;
-        }
         if has_tile {
             stage.release(side, source.ctas());
+        }
+        if blocks == 0 {
+            // A CTA must not exit while its peer may still give a stage back.
+            if source.ctas() > 1 {
+                cluster::sync();
+            }
+            return;
         }
         items = blocks * items_a_block + 1;
         per_head::prefetch(source.args().outputs.sink, work.buffer.read().head + source.rows(thread)[0].head);
@@ -155,7 +163,8 @@ impl Finished {
         let work = self.work.read();
         let is_whole = work.is_final() & (work.tokens == args.schedule.subtile_tokens);
         if warp::any(is_whole & !args.outputs.unnormalised) {
-            let factors = [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]), &args.units));
+            let scale = if IS_CONVERTED { per_head::load(args.v.scale, work.kv_head, 1.0) } else { 1.0 };
+            let factors = [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]) * scale, &args.units));
             self.store_through(stage, source, factors);
             // The right warpgroup has the more time to spare at the start of a tile.
             if side == Side::RIGHT && (args.outputs.lse.exists() || args.outputs.row_max.exists()) {
