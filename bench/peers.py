@@ -62,7 +62,8 @@ def sdpa(backend: str, x: Inputs, causal: bool) -> Call:
 
     def call() -> Tensor:
         with sdpa_kernel(SDPA_BACKENDS[backend]):
-            out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+            is_gqa = q.shape[1] != k.shape[1]
+            out = scaled_dot_product_attention(q, k, v, x.get("bias"), is_causal=causal, enable_gqa=is_gqa)
         return out.transpose(1, 2)
 
     return call
@@ -105,6 +106,19 @@ def _compiled_flex(tokens: int, window: int) -> Callable[..., Tensor]:
 
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     return functools.partial(compiled, block_mask=create_block_mask(visible, None, None, tokens, tokens, device="cuda"))
+
+
+def flex_attention_with_bias(x: Inputs) -> Call:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    q, k, v = (x[name].transpose(1, 2) for name in "qkv")
+    bias = x["bias"].expand(*q.shape[:3], -1)
+
+    def add(score: Tensor, *place: Tensor) -> Tensor:
+        return torch.where(bias[place], score, -torch.inf) if bias.dtype == torch.bool else score + bias[place]
+
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
+    return lambda: compiled(q, k, v, lambda score, b, h, i, j: add(score, b, h, i, j)).transpose(1, 2)
 
 
 def flashmla_prefill(x: Inputs, kv: Tensor, indices: Tensor, lens: Tensor | None = None) -> Call:

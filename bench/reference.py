@@ -11,11 +11,14 @@ TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
 SAMPLED_TOKENS = 12
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None, softcap: float = 0.0) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None, softcap: float = 0.0, bias: Tensor | None = None
+) -> Tensor:
     """One token's heads, `[heads, dim]`, over `[count, kv_heads, dim]` in f64."""
     grouped = q.double().unflatten(0, (k.shape[1], -1))
     scores = torch.einsum("hgd,nhd->hgn", grouped, k.double()) * q.shape[-1] ** -0.5
     scores = softcap * (scores / softcap).tanh() if softcap else scores
+    scores = scores if bias is None else (scores.flatten(0, 1) + bias).view_as(scores)
     out = torch.einsum("hgn,nhd->hgd", scores.softmax(-1), v.double()).flatten(0, 1)
     return out if sink is None else out * (scores.logsumexp(-1).flatten() - sink).sigmoid()[:, None]
 
@@ -35,7 +38,8 @@ class Expected:
         tokens = {0, count - 1, *random.Random(0).sample(range(count), min(count, SAMPLED_TOKENS))}
         self.places = [divmod(token, q.shape[1]) for token in tokens]
         options = x.get("sink"), getattr(work, "softcap", 0.0)
-        self.rows = torch.stack([attend(q[place], *work.keys(x, *place), *options) for place in self.places])
+        rows = [attend(q[place], *work.keys(x, *place), *options, work.bias(x, *place)) for place in self.places]
+        self.rows = torch.stack(rows)
 
     def error(self, out: Tensor) -> float:
         if not out.isfinite().all():

@@ -25,6 +25,8 @@ PEERS = {
     "fmha-tight": "fmha with a page table that is no wider than the lengths",
     "fmha-plain": "fmha on the same layers, with no shared schedule",
     "fmha-bf16": "fmha on the same values in a bf16 cache",
+    "fmha-ragged": "fmha on the same documents, as a ragged batch",
+    "fmha-unmodified": "fmha on the same call without ALiBi",
     "copy": "torch's copy from one tensor to another, which moves as many bytes as the row must",
 }
 

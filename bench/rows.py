@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import indexer, layer_rows, serving, v4
+from . import indexer, layer_rows, modifiers, serving, v4
 from .dense import Dense, Fp8Cache, Paged, Sm80, Uneven, Window
 from .workload import Workload
 
@@ -68,6 +68,7 @@ _GROUPS: dict[str, Sequence[Workload]] = {
     "v4-csa-prefill": [v4.CsaPrefill(4096, 64, 512)],
     "v4-csa-decode": [v4.CsaDecode(batch, 64, 512) for batch in (1, 32, 128)],
     **serving.GROUPS,
+    **modifiers.GROUPS,
     **layer_rows.GROUPS,
     **indexer.GROUPS,
 }

@@ -15,7 +15,8 @@ Call = Callable[[], Tensor]
 EVEN = "fmha-even"
 COPY = "copy"
 RANDOM = "fmha-random"
-UNCHECKED = (EVEN, COPY, RANDOM)
+UNMODIFIED = "fmha-unmodified"
+UNCHECKED = (EVEN, COPY, RANDOM, UNMODIFIED)
 """The peers that solve another problem than their row's."""
 
 
@@ -48,6 +49,10 @@ class Workload(ABC):
     @abstractmethod
     def keys(self, x: Inputs, sequence: int, token: int) -> tuple[Tensor, Tensor]:
         """The keys and values that one query sees, as `[count, kv_heads, dim]`."""
+
+    def bias(self, x: Inputs, sequence: int, token: int) -> Tensor | None:
+        """What is added to its scores for those keys, as `[heads or 1, count]`."""
+        return None
 
     def checker(self, x: Inputs) -> Callable[[Tensor], float] | None:
         """For work that is no attention, what measures the error of a result."""

@@ -58,6 +58,17 @@ pub const FMHA_SINK_BIAS_NONE: u32 = 0;
 pub const FMHA_SINK_BIAS_PER_HEAD: u32 = 1;
 pub const FMHA_SINK_BIAS_SHARED: u32 = 2;
 
+/// The shape of `alibi_slopes`: none, `[heads]` or `[batch, heads]`.
+pub const FMHA_ALIBI_NONE: u32 = 0;
+pub const FMHA_ALIBI_PER_HEAD: u32 = 1;
+pub const FMHA_ALIBI_PER_SEQUENCE: u32 = 2;
+
+/// The type of `bias`: none, that of `q`, f32, or a byte that hides its key if it is 0.
+pub const FMHA_BIAS_NONE: u32 = 0;
+pub const FMHA_BIAS_LIKE_Q: u32 = 1;
+pub const FMHA_BIAS_F32: u32 = 2;
+pub const FMHA_BIAS_BOOL: u32 = 3;
+
 /// How `FmhaNormRope` quantises rows of 128 channels: not at all, as an index key of 132 bytes, or first as one of 68.
 pub const FMHA_QUANTISE_NONE: u32 = 0;
 pub const FMHA_QUANTISE_FP8: u32 = 1;
@@ -145,6 +156,17 @@ pub struct FmhaAttention {
     /// Skips the plan kernel, for layers after the first. The workspace's last run must have had the same description
     /// but for this field, and the same lengths; if not, the results are wrong.
     pub reuse_schedule: bool,
+    /// A query sees only the keys in its own chunk of this many.
+    pub chunk: usize,
+    /// Whether there are `key_ranges`: `[batch, q_len, 2]`, or `[q_total, 2]`.
+    pub key_ranges: bool,
+    /// An `FMHA_ALIBI_`.
+    pub alibi_slopes: u32,
+    /// An `FMHA_BIAS_`. The tensor is `[batch, heads, q_len, bias_keys]`, or `[heads, q_total, bias_keys]`. A stride of 0
+    /// broadcasts any dimension but the last.
+    pub bias: u32,
+    /// Its columns, or 0 for the keys that a sequence has room for. Ragged and paged keys past them are hidden.
+    pub bias_keys: usize,
 }
 
 /// Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.

@@ -1,7 +1,7 @@
 //! From C descriptions to Rust operations.
 
 use fmha::{Append, Arch, DType, Format, Keys, Mask, Merge, Pool, Problem, Queries, Selection, SinkBias};
-use fmha::{Compress, NormRope, Quantise, RowTransform};
+use fmha::{AlibiSlopes, Bias, Compress, NormRope, Quantise, RowTransform};
 
 use crate::descriptions::*;
 use crate::status::{Result, invalid};
@@ -51,6 +51,7 @@ impl FmhaAttention {
         let default = Problem::new(dtype(self.dtype)?, self.heads, self.head_dim, queries, self.source()?);
         let sparse = matches!(default.keys, Keys::Gathered { .. });
         let biases = [None, Some(SinkBias::PerHead), Some(SinkBias::Shared)];
+        let slopes = [None, Some(AlibiSlopes::PerHead), Some(AlibiSlopes::PerSequence)];
         Ok(default
             .kv_heads(given(self.kv_heads).unwrap_or(default.kv_heads))
             .v_dim(given(self.v_dim).unwrap_or(default.v_dim))
@@ -59,6 +60,10 @@ impl FmhaAttention {
             .transposed_v(self.transposed_v)
             .format(if sparse { Format::Plain } else { format(self.cache.format)? })
             .mask(self.visible()?)
+            .chunk(given(self.chunk))
+            .key_ranges(self.key_ranges)
+            .bias(self.bias(default.dtype)?)
+            .alibi_slopes(choose("alibi_slopes", self.alibi_slopes, &slopes)?)
             .scale(given(self.scale).unwrap_or(default.scale))
             .softcap(given(self.softcap))
             .sink(self.sink)
@@ -92,6 +97,7 @@ impl FmhaAttention {
             ("window", self.window, positional || beside_list || self.mask == FMHA_MASK_WINDOW),
             ("band_left or band_right", self.band_left | self.band_right, self.mask == FMHA_MASK_BAND),
             ("n_comp, swa_len or segment_causal", segments, self.mask == FMHA_MASK_SEGMENTED),
+            ("bias_keys", self.bias_keys, self.bias != FMHA_BIAS_NONE),
         ];
         match fields.into_iter().find(|&(_, value, applies)| value != 0 && !applies) {
             Some((name, ..)) => {
@@ -122,6 +128,13 @@ impl FmhaAttention {
             FMHA_KEYS_WINDOW_AND_LISTED => sparse(window, extra.logical_if_paged()),
             number => choose("keys", number, &[]),
         }
+    }
+
+    fn bias(&self, of_queries: DType) -> Result<Option<Bias>> {
+        let dtype = choose("bias", self.bias, &[None, Some(of_queries), Some(DType::F32), Some(DType::Bool)])?;
+        let [batch, queries] = if self.ragged_q { [1, self.q_total] } else { [self.batch, self.q_len] };
+        let room = self.k_len.max(self.cache.page_size.saturating_mul(self.cache.max_pages));
+        Ok(dtype.map(|dtype| Bias::new(dtype, [batch, self.heads, queries, given(self.bias_keys).unwrap_or(room)])))
     }
 
     fn visible(&self) -> Result<Mask> {

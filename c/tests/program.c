@@ -320,6 +320,35 @@ static void failed_copies(void) {
     REQUIRE(memcmp(found, inside, sizeof inside) == 0);
 }
 
+// The chunk leaves keys 4 to 7, which ALiBi weighs 1/8 to 1. The bias hides key 6, and the second range key 4 too.
+static void modifiers(void) {
+    FmhaAttention description = {
+        .size = sizeof description, .heads = 1, .head_dim = DIM, .batch = 2, .q_len = 1, .k_len = 8, .chunk = 4,
+        .key_ranges = true, .alibi_slopes = FMHA_ALIBI_PER_HEAD, .bias = FMHA_BIAS_BOOL,
+    };
+    const int32_t ranges[] = {0, 8, 5, 99};
+    const uint8_t bias[] = {1, 1, 1, 1, 1, 1, 0, 1};
+    const size_t shared_bias[] = {0, 0, 0, 1}, shared_rows[] = {0, DIM, DIM, 1};
+    const float slope = logf(2);
+    const FmhaBuffer *values = rows(8, 1, 1), *out = rows(2, NAN, 0), *lse = buffer(NULL, 2 * sizeof(float));
+    FmhaPlan *plan;
+    OK(fmha_plan_attention(device, &description, &plan));
+    const FmhaTensor tensors[] = {
+        tensor("q", rows(2, 0, 0)), tensor("out", out), tensor("lse", lse),
+        {"k", fmha_buffer_address(values), shared_rows, 4}, {"v", fmha_buffer_address(values), shared_rows, 4},
+        tensor("key_ranges", buffer(ranges, sizeof ranges)), tensor("alibi_slopes", buffer(&slope, sizeof slope)),
+        {"bias", fmha_buffer_address(buffer(bias, sizeof bias)), shared_bias, 4},
+        tensor("workspace", buffer(NULL, fmha_plan_workspace_bytes(plan))),
+    };
+    OK(fmha_plan_run(plan, NULL, tensors, COUNT(tensors)));
+    fmha_plan_free(plan);
+    float logarithms[2];
+    OK(fmha_buffer_read(lse, logarithms, sizeof logarithms));
+    REQUIRE(fabsf(logarithms[0] - logf(1.375f)) < 1e-3f && fabsf(logarithms[1] - logf(1.25f)) < 1e-3f);
+    description.bias = FMHA_BIAS_NONE, description.bias_keys = 8;
+    REFUSED(fmha_plan_attention(device, &description, &plan), FMHA_STATUS_INVALID, "bias_keys");
+}
+
 int main(int argc, char **argv) {
     OK(fmha_device_open(argc > 1 ? argv[1] : "cuda", &device));
     refusals();
@@ -337,6 +366,7 @@ int main(int argc, char **argv) {
     index_topk();
     clear_padding();
     reuse_schedule();
+    modifiers();
     REQUIRE(workspace_on(1) < workspace_on(0));
     printf("right on %s\n", fmha_device_description(device));
     fmha_device_free(device);

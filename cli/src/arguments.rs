@@ -137,6 +137,9 @@ pub struct Visible {
     /// L keys before the query's own and R after it.
     #[arg(long, value_name = "L,R", value_parser = band, conflicts_with = "n_comp", allow_hyphen_values = true)]
     band: Option<(usize, usize)>,
+    /// Only the keys in the query's own chunk of N.
+    #[arg(long, value_name = "N", conflicts_with = "n_comp")]
+    pub chunk: Option<usize>,
     /// The segmented mask: every query sees the first N keys.
     #[arg(long, value_name = "N")]
     n_comp: Option<usize>,

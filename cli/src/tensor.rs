@@ -19,6 +19,7 @@ pub fn stored(dtype: DType) -> Dtype {
         DType::F32 => Dtype::F32,
         DType::I32 => Dtype::I32,
         DType::I64 => Dtype::I64,
+        DType::Bool => Dtype::BOOL,
         _ => Dtype::U8,
     }
 }

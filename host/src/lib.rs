@@ -55,7 +55,7 @@ pub use index_topk::IndexTopk;
 pub use merge::Merge;
 pub use norm_rope::{NormRope, Quantise};
 pub use plan::Plan;
-pub use problem::{Format, Keys, Mask, Pool, Problem, Queries, Selection, SinkBias, limits};
+pub use problem::{AlibiSlopes, Bias, Format, Keys, Mask, Pool, Problem, Queries, Selection, SinkBias, limits};
 pub use rows::RowTransform;
 pub use tensors::{DType, Layout, Memory, Operand, RawTensors, Scalar, Tensors};
 pub use two_products::{TwoProducts, WeightsPath};

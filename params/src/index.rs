@@ -44,6 +44,11 @@ impl Span {
         index.wrapping_sub(self.start) < self.len()
     }
 
+    /// The blocks of `size` indices that it touches, and at least one.
+    pub fn blocks(self, size: u32) -> Self {
+        Self::new(self.start / size, self.end.div_ceil(size).max(self.start / size + 1))
+    }
+
     /// How many of the `count` indices from `first` on it holds.
     pub fn overlap(self, first: u32, count: u32) -> u32 {
         Self::new(self.start.max(first), self.end.min(first + count)).len()

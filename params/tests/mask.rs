@@ -59,7 +59,7 @@ proptest! {
         let first = first % queries;
         let tokens = Span::new(0, count.min(queries - first));
         let view = rule.mask().view(first, queries, keys);
-        let (blocks, unmasked) = (view.blocks(tokens, size), view.unmasked_blocks(tokens, size));
+        let (blocks, unmasked) = (view.blocks(tokens, size), view.unmasked_blocks(tokens, Span::ALL, size));
         let mut needed = Vec::new();
         for (token, key) in (0..tokens.end).flat_map(|token| (0..keys + size).map(move |key| (token, key))) {
             let sees = rule.sees(first + token, key, queries, keys);

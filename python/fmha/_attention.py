@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack, overload
 import torch
 from torch import Tensor
 
-from ._autocast import autocast
+from ._autocast import autocast, autocast_among
 from ._operation import Operation, Tensors, default_of, require_tensor
 from ._schedule import prepare_shared
 from ._types import AttentionKeywords, Result, SparseKeywords, Unnormalised
@@ -80,6 +80,11 @@ def attention(
         causal: Query `i` of `Tq` stands at `p = i + Tk - Tq`, and sees the keys `j <= p`.
         window: It sees `p - window < j <= p`.
         band: With `(left, right)` it sees `p - left <= j <= p + right`, cut at `p` if `causal`.
+        chunk: It sees only the keys with `j // chunk == p // chunk`. This and the next two narrow the masks above.
+        key_ranges: i32 `[batch, tokens, 2]`, or `[total, 2]`: it sees only `start <= j < stop`. Any values are safe.
+        bias: `[batch, heads, tokens, keys]`, or `[heads, total, keys]`, where all but `keys` may be 1. In f32 or the
+            type of `q` it is added to the scores, after any softcap. Minus infinity hides a key, as False does in bool.
+        alibi_slopes: f32 `[heads]` or `[batch, heads]`. Adds `-slope * |p - j|` to the scores, after any softcap.
         scale: The factor of the scores; `1 / sqrt(dim)` unless given.
         softcap: Scores become `softcap * tanh(z / softcap)`.
         sink: f32 `[heads]`. `exp(sink)` joins the denominator, and is no part of `lse`.
@@ -105,6 +110,8 @@ def attention(
     _refuse_unknown("attention", options, _ATTENTION_KEYWORDS)
     q, k, v = autocast((q, k, v), (None if options.get("kv_lens") is None else k, options.get("out")))
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "unnormalised": unnormalised, **options}
+    if isinstance(bias := options.get("bias"), Tensor) and bias.dtype not in (torch.float32, q.dtype):
+        arguments["bias"] = autocast_among((bias,), (q.dtype,))[0]
     if (band := arguments.pop("band", None)) is not None:
         arguments["band_left"], arguments["band_right"] = band
     if isinstance(v, Tensor) and v.dim() == 4 and v.stride(3) != 1 and v.stride(1) == 1:

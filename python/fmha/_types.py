@@ -51,6 +51,10 @@ class AttentionKeywords(SharedKeywords, total=False):
     n_comp: int | None
     swa_len: int | None
     sink_bias: Tensor | None
+    chunk: int | None
+    key_ranges: Tensor | None
+    bias: Tensor | None
+    alibi_slopes: Tensor | None
     cu_seqlens_k: Tensor | None
     max_seqlen_k: int | None
     k_scale: Tensor | None

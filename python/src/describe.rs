@@ -1,7 +1,7 @@
 //! The operation that a call's tensors and options stand for.
 
 use fmha::Operand::{self, *};
-use fmha::{Keys, Mask, Merge, Pool, Problem, Queries, Selection};
+use fmha::{DType, Keys, Mask, Merge, Pool, Problem, Queries, Selection};
 
 use crate::error::{Result, invalid};
 use crate::options::Options;
@@ -20,13 +20,28 @@ pub fn attention(shapes: &Shapes, options: &mut Options) -> Result<Problem> {
         let shared = shapes.dims(SinkBias, ["heads or 1"])? == [1];
         problem.sink_bias = Some(if shared { fmha::SinkBias::Shared } else { fmha::SinkBias::PerHead });
     }
+    if shapes.has(AlibiSlopes) {
+        let is_shared = shapes.rank(AlibiSlopes)? < 2;
+        problem.alibi_slopes = Some(if is_shared { fmha::AlibiSlopes::PerHead } else { fmha::AlibiSlopes::PerSequence });
+    }
     Ok(problem
+        .chunk(options.count("chunk")?)
+        .key_ranges(shapes.has(KeyRanges))
+        .bias(shapes.has(Bias).then(|| bias(shapes, problem.dtype)).transpose()?)
         .kv_heads(kv_heads)
         .kv_lens(shapes.has(KvLens))
         .k_as_v(!shapes.has(V))
         .transposed_v(transposed_v)
         .format(shapes.format_for(K, problem.head_dim)?)
         .mask(mask(options)?))
+}
+
+fn bias(shapes: &Shapes, of_queries: DType) -> Result<fmha::Bias> {
+    let shape = match shapes.has(CuSeqlensQ) {
+        true => shapes.dims(Bias, ["heads", "total", "keys"]).map(|[heads, total, keys]| [1, heads, total, keys]),
+        false => shapes.dims(Bias, ["batch", "heads", "tokens", "keys"]),
+    };
+    Ok(fmha::Bias::new(shapes.dtype_among(Bias, &[DType::F32, of_queries, DType::Bool])?, shape?))
 }
 
 pub fn sparse_attention(shapes: &Shapes, options: &mut Options) -> Result<Problem> {
@@ -65,7 +80,7 @@ pub fn index_topk(shapes: &Shapes, options: &mut Options) -> Result<fmha::IndexT
     let index = fmha::IndexTopk::new(shapes.format(K)?, heads, queries, keys(shapes, None)?.0, topk);
     Ok(index
         .compress_ratio(options.count("compress_ratio")?.unwrap_or(index.compress_ratio))
-        .weights_dtype(shapes.dtype_among(Weights, &[fmha::DType::F32, fmha::DType::Bf16])?)
+        .weights_dtype(shapes.dtype_among(Weights, &[DType::F32, DType::Bf16])?)
         .q_scale(shapes.has(QScale))
         .splits(options.count("splits")?)
         .arch(options.arch()?))

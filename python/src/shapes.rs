@@ -27,6 +27,7 @@ fn torch_names(dtype: DType) -> &'static [&'static str] {
         DType::I32 => &["torch.int32", "torch.uint32"],
         DType::I64 => &["torch.int64"],
         DType::U8 => &["torch.float8_e4m3fn", "torch.uint8"],
+        DType::Bool => &["torch.bool"],
         _ => &[],
     }
 }
@@ -64,6 +65,10 @@ impl Shapes {
         let shape = &self.get(operand)?.shape[..];
         let refuse = |_| invalid(format!("tensor `{operand}` must be [{}], not {shape:?}", names.join(", ")));
         shape.try_into().map_err(refuse)
+    }
+
+    pub fn rank(&self, operand: Operand) -> Result<usize> {
+        Ok(self.get(operand)?.shape.len())
     }
 
     pub fn last_dim(&self, operand: Operand) -> Result<usize> {

@@ -21,8 +21,13 @@ pub fn check(problem: &mut Problem, tensors: &BTreeMap<Operand, Tensor>) -> Resu
         Keys::Ragged { total, max_len } => (contents.keys, *max_len) = contents.ragged(CuSeqlensK, *total)?,
         &mut Keys::Paged { pages, page_size, max_pages } => {
             contents.keys = contents.counts(KvLens, max_pages * page_size)?;
-            contents
-                .pages(PageTable, [pages, page_size, max_pages], |queries, keys| seen(problem.mask, queries, keys))?;
+            // Under these the reference knows which pages matter, and `--check` asks it.
+            if !problem.key_ranges && problem.bias.is_none() {
+                contents.pages(PageTable, [pages, page_size, max_pages], |queries, keys| {
+                    let (seen, first) = (seen(problem.mask, queries, keys), keys.saturating_sub(queries));
+                    seen.start.max(problem.chunk.map_or(0, |chunk| first / chunk * chunk))..seen.end
+                })?;
+            }
         }
         Keys::Gathered { pool, extra } => {
             for (pool, counts) in [(Some(*pool), TopkLens), (*extra, ExtraTopkLens)] {

@@ -19,6 +19,7 @@ const HEADER_BYTES: u64 = 100_000_000;
 pub const INPUTS: &[Operand] = &[
     Q, K, V, Sink, SinkBias, KvLens, PageTable, CuSeqlensQ, CuSeqlensK, KScale, VScale,
     Indices, TopkLens, ExtraK, ExtraIndices, ExtraTopkLens, ExtraPageTable, Positions, RopeTable,
+    KeyRanges, Bias, AlibiSlopes,
 ];
 
 pub struct CaseFile {

@@ -8,7 +8,7 @@ use fmha::{DType, Format, Keys, Mask, Pool, Problem, Queries, Selection};
 use safetensors::Dtype;
 
 use crate::arguments::{Order, Run};
-use crate::tensor::{is_bytes, type_name};
+use crate::tensor::{is_bytes, stored, type_name};
 
 /// A case before its data is read.
 pub struct Outline<'a> {
@@ -27,7 +27,7 @@ impl Outline<'_> {
         let new = |keys| Problem::new(dtype, heads, head_dim, queries, keys);
         let problem = if self.is_sparse() { new(self.sparse()?) } else { self.cached(new)? };
 
-        let Run { options, device, storage, .. } = self.arguments;
+        let Run { options, device, storage, visible, .. } = self.arguments;
         ensure!(
             !storage.interleaved || [K, ExtraK].into_iter().any(|pool| self.interleaved_format(pool).is_some()),
             "--interleaved is for pools with rows of 528 or 288 bytes"
@@ -36,6 +36,10 @@ impl Outline<'_> {
         ensure!(bias.is_none() || matches!(problem.mask, Mask::Segmented { .. }), "`sink_bias` needs --n-comp");
         Ok(options
             .apply(problem)
+            .chunk(visible.chunk)
+            .key_ranges(self.has(KeyRanges))
+            .bias(self.bias(dtype)?)
+            .alibi_slopes(self.alibi_slopes(heads))
             .sink(self.has(Sink))
             .sink_bias(bias.map(|one| if one { fmha::SinkBias::Shared } else { fmha::SinkBias::PerHead }))
             .inverse_rope(self.tensors.get(&RopeTable).and_then(|(_, shape)| shape.first().copied()))
@@ -56,6 +60,20 @@ impl Outline<'_> {
         let mut shape = shape.clone();
         self.heads_first(operand).into_iter().for_each(|heads| shape.swap(heads, heads + 1));
         Ok(shape)
+    }
+
+    /// Dimensions that the file leaves out at the front are broadcast. Other floats than those of `q` become f32.
+    fn bias(&self, of_queries: DType) -> Result<Option<fmha::Bias>> {
+        let Some((dtype, shape)) = self.tensors.get(&Bias) else { return Ok(None) };
+        ensure!((1..=4).contains(&shape.len()), "tensor `bias` must have 1 to 4 dimensions, not the shape {shape:?}");
+        let extents = std::array::from_fn(|at| (at + shape.len()).checked_sub(4).map_or(1, |at| shape[at]));
+        let kept = [DType::Bool, of_queries].into_iter().find(|&kept| stored(kept) == *dtype);
+        Ok(Some(fmha::Bias::new(kept.unwrap_or(DType::F32), extents)))
+    }
+
+    fn alibi_slopes(&self, heads: usize) -> Option<fmha::AlibiSlopes> {
+        let is_shared = self.tensors.get(&AlibiSlopes)?.1.iter().fold(1, |all, &extent| extent.saturating_mul(all)) == heads;
+        Some(if is_shared { fmha::AlibiSlopes::PerHead } else { fmha::AlibiSlopes::PerSequence })
     }
 
     fn has(&self, operand: Operand) -> bool {

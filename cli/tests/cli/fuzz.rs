@@ -12,6 +12,7 @@ use crate::support::{Case, Run, Tensor, run_file};
 const NAMES: &[&str] = &[
     "q", "k", "v", "sink", "sink_bias", "kv_lens", "page_table", "cu_seqlens_q", "cu_seqlens_k", "k_scale", "v_scale",
     "indices", "topk_lens", "extra_k", "extra_indices", "extra_topk_lens", "extra_page_table", "positions", "rope_table",
+    "key_ranges", "bias", "alibi_slopes",
 ];
 const DTYPES: &[&str] = &["BF16", "F16", "F32", "F64", "I32", "I64", "U8", "F8_E4M3", "F8_E5M2", "BOOL"];
 const EXTENTS: &[usize] = &[0, 0, 1, 1, 2, 3, 64, 584, 1 << 24, (1 << 31) - 1, 1 << 32, 1 << 62, usize::MAX];

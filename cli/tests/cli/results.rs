@@ -55,6 +55,17 @@ fn scores_and_sinks() {
 }
 
 #[test]
+fn chunks_ranges_and_biases() {
+    let probe = || Case::probe(2, 5);
+    holds(&probe(), "--chunk=2", &[(3.5, 2.0), (5.0, 1.0)]);
+    holds(&probe().ints("key_ranges", &[2, 2], &[1, 1 << 40, 3, -1]), "--causal", &[(3.0, 3.0), (0.0, 0.0)]);
+    holds(&probe().with("bias", Tensor::list("BOOL", &[5], &[1.0, 0.0, 0.0, 0.0, 1.0])), "", &[(3.0, 2.0); 2]);
+    let bias = Tensor::list("F64", &[1, 1, 1, 2], &[0.0, LN_2]);
+    holds(&Case::probe(1, 2).with("bias", bias), "", &[(5.0 / 3.0, 3.0)]);
+    holds(&Case::probe(1, 2).with("alibi_slopes", Tensor::list("F32", &[1], &[LN_2])), "", &[(5.0 / 3.0, 1.5)]);
+}
+
+#[test]
 fn sources_of_keys() {
     let (q, rows) = (Tensor::new("BF16", &[3, 1, 64], |_| 0.0), |case: &Case, name| case.0[name].clone());
     let dense = Case::probe(1, 8);

@@ -3,15 +3,16 @@
 use fmha_params::attention::Args;
 use fmha_params::epilogue::Outputs;
 use fmha_params::kv::{self, Pages, Storage};
-use fmha_params::math::score_mod::{ScoreMod, Softcap};
+use fmha_params::math::ranges::Ranges;
+use fmha_params::math::score_mod::{Alibi, Bias, ScoreMod, Softcap};
 use fmha_params::math::softmax::Units;
 use fmha_params::pipeline::Batch;
-use fmha_params::tensor::PerHead;
+use fmha_params::tensor::{PerHead, Rows};
 
 use crate::planner::Pass;
 use crate::problem::saturate;
 use crate::tensors::Operands;
-use crate::{Format, Keys, Mask, Operand, Problem, SinkBias};
+use crate::{AlibiSlopes, Format, Keys, Mask, Operand, Problem, SinkBias};
 
 pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
     let has_softmax = pass.family.tiling().is_none_or(|tiling| tiling.softmax);
@@ -67,8 +68,9 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         pages: pages(problem.keys, tensors),
         score_mod,
         units: Units::new(&score_mod, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
-        mask: problem.mask.on_device(),
+        mask: problem.device_mask(),
         schedule,
+        ranges: Ranges::new(problem.chunk.map(saturate), query_rows(Operand::KeyRanges)),
     }
 }
 
@@ -77,12 +79,28 @@ fn score_mod(problem: &Problem, tensors: &Operands) -> ScoreMod {
     ScoreMod {
         scale: problem.scale,
         key_scale: tensors[Operand::KScale].per_head(),
-        softcap: problem.softcap.map(Softcap::new).unwrap_or_default(),
+        softcap: problem.softcap.map(|cap| Softcap::new(cap, problem.scale)).unwrap_or_default(),
         sink_bias: fmha_params::math::score_mod::SinkBias {
             values: PerHead { address: tensors[Operand::SinkBias].address, stride },
             first_key: if let Mask::Segmented { n_comp, .. } = problem.mask { saturate(n_comp) } else { 0 },
         },
+        alibi: alibi(problem, tensors),
+        bias: bias(problem, tensors),
     }
+}
+
+fn alibi(problem: &Problem, tensors: &Operands) -> Alibi {
+    let slopes = tensors[Operand::AlibiSlopes];
+    let outer = if problem.alibi_slopes == Some(AlibiSlopes::PerSequence) { slopes.strides[0] } else { 0 };
+    Alibi { slopes: Rows { address: slopes.address, strides: [outer, 0, 4] } }
+}
+
+fn bias(problem: &Problem, tensors: &Operands) -> Bias {
+    let (Some(bias), tensor) = (problem.bias, tensors[Operand::Bias]) else { return Bias::default() };
+    let [outer, head, token] = if problem.queries.are_ragged() { tensor.flat_rows() } else { tensor.rows() }.strides;
+    let dimensions = [(bias.batch, outer), (bias.queries, token), (bias.heads, head)];
+    let strides = dimensions.map(|(extent, stride)| if extent == 1 { 0 } else { stride });
+    Bias::new(Rows { address: tensor.address, strides }, bias.dtype.size() as u32)
 }
 
 fn pages(keys: Keys, tensors: &Operands) -> Pages {

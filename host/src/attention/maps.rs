@@ -57,7 +57,6 @@ impl Encoder<'_> {
         let Args { batch, pages, schedule, q, .. } = self.args;
         let (outer, tokens) = match self.problem.keys {
             Keys::Paged { .. } => (pages.count, pages.size),
-            Keys::Ragged { .. } => (1, batch.kv_tokens),
             _ => (batch.size, batch.kv_tokens),
         };
         let [outer_stride, token_stride, head_stride] = operand.rows.strides;

@@ -7,6 +7,7 @@ mod sparse_arguments;
 use fmha_params::arch::Element;
 use fmha_params::attention::{Args, SparseArgs};
 use fmha_params::ops::combine::CombineGrid;
+use fmha_params::ops::repair::RepairArgs;
 use fmha_params::pipeline::{Order, Workspace};
 use fmha_params::table::{Family, Variant};
 
@@ -71,6 +72,19 @@ impl Attention {
         ]
     }
 
+    /// The kernel that follows all passes, if keys may be hidden between others that a tile sees.
+    fn repair(&self) -> Option<(Variant, RepairArgs)> {
+        let Problem { queries, heads, dtype, bias, key_ranges, .. } = self.problem;
+        let tile_tokens = self.passes.iter().map(|pass| pass.schedule.tile_tokens).max()?;
+        // One query has one range.
+        let may_have_gaps = bias.is_some() || key_ranges && queries.extents()[1] > 1;
+        (may_have_gaps && queries.batch() > 0).then(|| {
+            let [tokens, heads] = [queries.tokens(), heads].map(problem::saturate);
+            let args = RepairArgs::new(tokens, heads, tile_tokens, self.target.slots(Family::Repair));
+            (self.target.variant(Family::Repair, dtype), args)
+        })
+    }
+
     /// The arguments of pass number `index`.
     pub fn call(&self, index: usize, tensors: &Operands) -> SparseArgs {
         let mut args = arguments::of(&self.problem, &self.passes[index], tensors);
@@ -124,6 +138,7 @@ impl Lowering for Attention {
         (0..self.passes.len())
             .flat_map(|index| self.variants(index))
             .flatten()
+            .chain(self.repair().map(|(variant, _)| variant))
             .map(|variant| variant.to_string())
             .collect()
     }
@@ -162,6 +177,11 @@ impl Lowering for Attention {
                     )
                 }?;
             }
+        }
+        if let Some(((variant, mut repair), kernel)) = self.repair().zip(kernels.next()) {
+            let (launch, mut args) = (target.launch(variant, repair.ctas()), self.call(0, tensors).args);
+            // SAFETY: these are its parameters, and it reads the inputs and writes the outputs.
+            unsafe { queue.launch(kernel, &launch, &[parameter(&mut args), parameter(&mut repair)]) }?;
         }
         Ok(())
     }

@@ -155,7 +155,7 @@ impl Driver for Sim {
             DType::F32 => DataType::F32,
             DType::I32 => DataType::U32,
             DType::I64 => DataType::U64,
-            DType::U8 => DataType::U8,
+            DType::U8 | DType::Bool => DataType::U8,
         };
         let swizzle = match spec.swizzle {
             Swizzle::Bytes128 => fmha_sim::Swizzle::B128,

@@ -118,7 +118,7 @@ fn batch(tiles: &Tiles, lengths: Lengths) -> [Alike; 2] {
             let stored = capacity.min(stored.saturating_add(4 * sample as u32));
             match tiles.is_sparse() {
                 true => stored.div_ceil(keys).max(1),
-                false => problem.mask.on_device().view(first, queries, stored).blocks(tokens, keys).len(),
+                false => problem.device_mask().view(first, queries, stored).blocks(tokens, keys).len(),
             }
         });
         Alike { count: f64::from(sequences) * f64::from(count) * f64::from(head_tiles), queries, blocks }
@@ -193,7 +193,7 @@ fn busiest_cta(tiles: &Tiles, pass: &Pass, [first, others]: [Alike; 2]) -> f64 {
 fn ramp_blocks(tiles: &Tiles, alike: Alike) -> f64 {
     match tiles.kernel.family {
         Family::Sm90Dense(tiling) if tiling.trims_subtiles() && alike.queries <= tiles.schedule.subtile_tokens => 0.0,
-        Family::Sm90Dense(tiling) if tiling.trims_subtiles() && !tiles.problem.mask.on_device().is_uniform() => {
+        Family::Sm90Dense(tiling) if tiling.trims_subtiles() && !tiles.problem.is_uniform() => {
             0.7 - f64::from(tiles.schedule.subtile_tokens) / f64::from(tiling.keys)
         }
         Family::Sm90Dense(tiling) => [0.0, 1.2, 0.7][tiling.subtiles as usize - 1],

@@ -71,6 +71,10 @@ impl Kernel {
             let width = self.family.sparse_tiling().map_or(0, |tiling| tiling.qk_dim as usize);
             return width == problem.head_dim || width > problem.head_dim && self.family.pads_sparse_keys();
         };
+        let needs_bias = problem.alibi_slopes.is_some() || problem.bias.is_some();
+        if needs_bias && !self.family.adds_bias() {
+            return false;
+        }
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
         if let Family::Sm90Decode(_) = self.family {
             return is_wide_enough && suits_decode(problem, tiling, queries);
@@ -85,6 +89,7 @@ impl Kernel {
         // Two sub-tiles leave too few threads to copy for decode.
         let suits_all_sizes = !(tiling.source == Source::Converted && tiling.subtiles > 1);
         tiling.softmax
+            && (!tiling.modifiers || (needs_bias || problem.softcap.is_some()) && problem.sink_bias.is_none())
             && is_wide_enough
             && takes_source
             && takes_values
@@ -138,6 +143,10 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
     }
     if tiling.source == Source::Converted {
         block += keys * width / 12.0;
+    }
+    if tiling.modifiers {
+        // It runs only the calls on which the other kernels lose that much.
+        block *= 0.7;
     }
     if family.shares_products() {
         // Not measured. Each CTA of the pair has half of the rows, and reads half as much of K and V. That counts for

@@ -99,7 +99,7 @@ fn regular(tiles: &Tiles, splits: u32) -> Option<Pass> {
     let sequences = Span::new(0, tiles.sequences);
     schedule.run = Run { end: items, sequences, token_tiles, splits, section: 1, ..Run::default() };
 
-    let is_even = tiles.problem.mask.on_device().is_uniform() && !tiles.keys_vary() && !tiles.queries_vary();
+    let is_even = tiles.problem.is_uniform() && !tiles.keys_vary() && !tiles.queries_vary();
     // The static order would give the CTAs a sequence's one short tile unequally often. Where loads are the limit, it
     // suits L2 better all the same.
     let has_short_tiles = family.tiling().is_some_and(|tiling| tiling.trims_subtiles() && !family.shares_loads())

@@ -68,7 +68,7 @@ impl<'a> Tiles<'a> {
     fn most_blocks(&self) -> u32 {
         let (problem, tokens, keys) = (self.problem, self.schedule.tile_tokens, self.kernel.keys);
         let Keys::Gathered { pool: first, .. } = problem.keys else {
-            return problem.mask.on_device().reach(tokens, problem.keys.capacity()).div_ceil(keys).max(1);
+            return problem.device_mask().reach(tokens, problem.keys.capacity()).div_ceil(keys).max(1);
         };
         let entries = problem.keys.pools().map(|pool| match pool.selection {
             Selection::Listed { .. } | Selection::Logical { .. } => pool.capacity(),
@@ -85,7 +85,7 @@ impl<'a> Tiles<'a> {
     /// Whether only the device knows about how many keys a tile has.
     pub fn keys_vary(&self) -> bool {
         match self.problem.keys {
-            Keys::Dense { .. } => self.problem.kv_lens,
+            Keys::Dense { .. } => self.problem.kv_lens || self.problem.key_ranges && self.queries <= FEW_QUERIES,
             // A window beside a list is taken to be full, as it is in all but the first tokens of a sequence.
             keys if keys.are_listed() => keys.pools().filter_map(|pool| pool.selection.list()).any(|(_, lens)| lens),
             _ => true,

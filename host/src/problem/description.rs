@@ -1,7 +1,7 @@
 //! The shapes and options of one attention call.
 
 use super::format::Format;
-use super::parts::{Keys, Mask, Queries, SinkBias};
+use super::parts::{AlibiSlopes, Bias, Keys, Mask, Queries, SinkBias};
 use crate::setters::setters;
 use crate::{Arch, DType};
 
@@ -12,6 +12,7 @@ use crate::{Arch, DType};
 /// ```text
 /// z_j = scale * <q, k_j>
 /// z_j = softcap * tanh(z_j / softcap)     only with a softcap
+/// z_j = z_j - slope * |p - j| + bias_j    only with those; p is the query's position
 /// lse = ln sum_j exp(z_j)
 /// out = sum_j exp(z_j) v_j / (exp(sink_h) + sum_j exp(z_j))
 /// ```
@@ -48,6 +49,14 @@ pub struct Problem {
     pub format: Format,
     /// Which keys are visible.
     pub mask: Mask,
+    /// The keys in a chunk, if a query sees only its own.
+    pub chunk: Option<usize>,
+    /// Whether there are `key_ranges`.
+    pub key_ranges: bool,
+    /// The type and shape of `bias`, if there is one.
+    pub bias: Option<Bias>,
+    /// The shape of `alibi_slopes`, if there are any.
+    pub alibi_slopes: Option<AlibiSlopes>,
     /// The factor of the scores.
     pub scale: f32,
     /// The bound of the scores.
@@ -96,6 +105,10 @@ impl Problem {
             transposed_v: false,
             format: Format::Plain,
             mask: Mask::None,
+            chunk: None,
+            key_ranges: false,
+            bias: None,
+            alibi_slopes: None,
             scale: (head_dim as f64).sqrt().recip() as f32,
             softcap: None,
             sink: false,
@@ -130,6 +143,21 @@ impl Problem {
         format: Format,
         /// Which keys are visible. Sparse keys take no mask.
         mask: Mask,
+        /// Narrows the mask to the query's own chunk of this many keys: `j / chunk == p / chunk`, rounding down.
+        ///
+        /// Like the next three options, it goes with neither sparse keys nor [`Mask::Segmented`].
+        #[doc(alias("attention_chunk", "chunked_attention"))]
+        chunk: Option<usize>,
+        /// Narrows the mask to each query's own keys `start <= j < stop`, from `key_ranges`: i32, with the shape of `q`
+        /// less its heads and channels, and then 2. Any values are safe.
+        #[doc(alias("document_mask", "packing", "leftpad_k", "prefix_lm"))]
+        key_ranges: bool,
+        /// Adds `bias` to the scores, after any softcap.
+        #[doc(alias("attn_mask", "attn_bias", "score_mod"))]
+        bias: Option<Bias>,
+        /// ALiBi: adds `-slope * |p - j|` to the scores, after any softcap, from `alibi_slopes` (f32).
+        #[doc(alias("ALiBi", "score_mod"))]
+        alibi_slopes: Option<AlibiSlopes>,
         /// The factor of the scores.
         #[doc(alias("softmax_scale", "sm_scale"))]
         scale: f32,

@@ -1,6 +1,6 @@
 //! The tensors that a valid problem takes.
 
-use super::{Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
+use super::{AlibiSlopes, Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
 use crate::DType::{F32, I32};
 use crate::Layout;
 use crate::Operand::{self, *};
@@ -89,6 +89,15 @@ fn options(problem: &Problem, layouts: &mut Vec<Layout>) {
     if let Some(bias) = problem.sink_bias {
         let len = if bias == SinkBias::PerHead { problem.heads } else { 1 };
         layouts.push(Layout::packed(Operand::SinkBias, F32, &[len]));
+    }
+    layouts.extend(problem.key_ranges.then(|| Layout::rows(KeyRanges, I32, &per_token(problem, &[2]))));
+    if let Some(bias) = problem.bias {
+        let shape = [bias.batch, bias.heads, bias.queries, bias.keys];
+        layouts.push(Layout::rows(Bias, bias.dtype, &shape[usize::from(problem.queries.are_ragged())..]));
+    }
+    if let Some(slopes) = problem.alibi_slopes {
+        let shape = [problem.queries.batch(), problem.heads];
+        layouts.push(Layout::rows(Operand::AlibiSlopes, F32, &shape[usize::from(slopes == AlibiSlopes::PerHead)..]));
     }
     if let Some(rows) = problem.inverse_rope {
         layouts.push(Layout::packed(Positions, I32, &per_token(problem, &[])));

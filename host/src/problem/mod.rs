@@ -11,7 +11,7 @@ mod validate;
 pub use description::Problem;
 pub use format::Format;
 pub(crate) use layouts::of as layouts;
-pub use parts::{Keys, Mask, Pool, Queries, Selection, SinkBias};
+pub use parts::{AlibiSlopes, Bias, Keys, Mask, Pool, Queries, Selection, SinkBias};
 pub(crate) use sizes::saturate;
 pub(crate) use validate::page_table as check_page_table;
 pub(crate) use validate::{check_dtype, check_format, check_head_dims, check_heads, problem as validate};

@@ -1,6 +1,7 @@
 //! The vocabulary of a [`Problem`](super::Problem): where queries and keys come from, and which keys are visible.
 
 use super::format::Format;
+use crate::DType;
 
 /// How the queries are laid out. Below, `[tokens]` stands for `[batch, len]` or `[total]`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -185,6 +186,42 @@ pub enum Mask {
         /// Only `s <= i`: aligned top-left, unlike [`Mask::Causal`].
         causal: bool,
     },
+}
+
+/// The type and shape of `bias`, which is added to the scores. Minus infinity, or `false`, hides a key.
+///
+/// The tensor is `[batch, heads, queries, keys]`, or `[heads, total, keys]` for ragged queries. Keys count from the start
+/// of their sequence.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bias {
+    /// [`DType::F32`], [`DType::Bool`], or the type of `q`.
+    pub dtype: DType,
+    /// The sequences, or 1 to broadcast. It is 1 for ragged queries.
+    pub batch: usize,
+    /// The query heads, or 1.
+    pub heads: usize,
+    /// The queries of a sequence, or all of them if they are ragged, or 1.
+    pub queries: usize,
+    /// The length of dense keys. Ragged and paged keys take any number, and those past it are hidden.
+    pub keys: usize,
+}
+
+impl Bias {
+    /// A bias of the shape `[batch, heads, queries, keys]`.
+    pub fn new(dtype: DType, [batch, heads, queries, keys]: [usize; 4]) -> Self {
+        Self { dtype, batch, heads, queries, keys }
+    }
+}
+
+/// The shape of `alibi_slopes`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AlibiSlopes {
+    /// `[heads]`.
+    PerHead,
+    /// `[batch, heads]`.
+    PerSequence,
 }
 
 /// The shape of `sink_bias`, which is added to the score of every key in the window segment of [`Mask::Segmented`].

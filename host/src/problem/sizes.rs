@@ -2,6 +2,7 @@
 
 use fmha_params::math::mask;
 
+use super::Problem;
 use super::parts::{Keys, Mask, Pool, Queries, Selection};
 
 /// A number past `u32` is as good as unbounded.
@@ -9,8 +10,21 @@ pub(crate) fn saturate(number: usize) -> u32 {
     u32::try_from(number).unwrap_or(u32::MAX)
 }
 
+impl Problem {
+    /// Its mask, with the bounds that `chunk` and the width of `bias` set for all queries.
+    pub(crate) fn device_mask(&self) -> mask::Mask {
+        let mask = self.mask.on_device().up_to(self.bias.map_or(u32::MAX, |bias| saturate(bias.keys)));
+        self.chunk.map_or(mask, |chunk| mask.within_chunks(saturate(chunk).min(i32::MAX as u32)))
+    }
+
+    /// Whether all the tiles of a sequence meet the same keys.
+    pub(crate) fn is_uniform(&self) -> bool {
+        self.device_mask().is_uniform() && !self.key_ranges
+    }
+}
+
 impl Mask {
-    pub(crate) fn on_device(self) -> mask::Mask {
+    fn on_device(self) -> mask::Mask {
         match self {
             Self::None => mask::Mask::NONE,
             Self::Causal => mask::Mask::CAUSAL,

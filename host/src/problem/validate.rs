@@ -1,7 +1,7 @@
 //! The rules that a problem must keep on every architecture.
 
 use super::limits::{self, GATHERED_KEYS, HEADS, INDEX, KEYS, ROWS};
-use super::{Format, Keys, Mask, Pool, Problem, Queries, Selection};
+use super::{Bias, Format, Keys, Mask, Pool, Problem, Queries, Selection};
 use crate::error::require;
 use crate::{DType, Result};
 
@@ -17,6 +17,7 @@ pub(crate) fn problem(problem: &Problem) -> Result<()> {
     keys(problem)?;
     storage(problem)?;
     scores(problem)?;
+    positional(problem)?;
     output(problem)
 }
 
@@ -134,6 +135,37 @@ fn scores(problem: &Problem) -> Result<()> {
         problem.sink_bias.is_none() || matches!(problem.mask, Mask::Segmented { .. }),
         "sink_bias needs the segmented mask",
     )
+}
+
+/// The options that need the keys' positions.
+fn positional(problem: &Problem) -> Result<()> {
+    let options = [
+        ("chunk", problem.chunk.is_some()),
+        ("key_ranges", problem.key_ranges),
+        ("bias", problem.bias.is_some()),
+        ("alibi_slopes", problem.alibi_slopes.is_some()),
+    ];
+    if let Some((name, _)) = options.into_iter().find(|option| option.1) {
+        require(!matches!(problem.keys, Keys::Gathered { .. }), format_args!("sparse keys take no {name}"))?;
+        require(!matches!(problem.mask, Mask::Segmented { .. }), format_args!("the segmented mask takes no {name}"))?;
+    }
+    require(problem.chunk != Some(0), "a chunk must hold at least one key")?;
+    problem.bias.map_or(Ok(()), |given| bias(problem, given))
+}
+
+fn bias(problem: &Problem, Bias { dtype, batch, heads, queries, keys }: Bias) -> Result<()> {
+    require(
+        [DType::F32, DType::Bool, problem.dtype].contains(&dtype),
+        format_args!("bias must be f32, bool or {} like q, not {dtype}", problem.dtype),
+    )?;
+    let [outer, tokens] = problem.queries.extents().map(|extent| extent as usize);
+    for (name, given, full) in [("sequences", batch, outer), ("heads", heads, problem.heads), ("queries", queries, tokens)] {
+        require(given == 1 || given == full, format_args!("bias must have 1 or {full} {name}, not {given}"))?;
+    }
+    if let Keys::Dense { len } = problem.keys {
+        require(keys == len, format_args!("bias must have a column for each of the {len} keys, not {keys}"))?;
+    }
+    limits::check("columns of bias", keys, KEYS)
 }
 
 fn output(problem: &Problem) -> Result<()> {

@@ -99,8 +99,10 @@ impl Reference<'_> {
         let mut value = vec![0.0; problem.head_dim];
         for (j, &key) in keys.iter().enumerate() {
             self.value(key, kv_head, &mut value);
-            for (row, scores) in rows.iter_mut().zip(of_heads()) {
-                add_scaled(&mut row.out, row.softmax.weight(scores[j]), &value);
+            for ((head, row), scores) in self.heads(kv_head).zip(&mut rows).zip(of_heads()) {
+                if query.bias(problem, self.views, head, key.j) != f64::NEG_INFINITY {
+                    add_scaled(&mut row.out, row.softmax.weight(scores[j]), &value);
+                }
             }
         }
         for (head, row) in self.heads(kv_head).zip(&mut rows) {
@@ -125,17 +127,19 @@ impl Reference<'_> {
             let mut q = vec![0.0; problem.head_dim];
             self.views[Q].floats(&query.at(problem, &[head]), &mut q);
             let entry = if problem.sink_bias == Some(SinkBias::PerHead) { head } else { 0 };
-            (q, self.views[Operand::SinkBias].float_or(0.0, &[entry]))
+            (head, q, self.views[Operand::SinkBias].float_or(0.0, &[entry]), query.slope(problem, self.views, head))
         };
         let heads: Vec<_> = self.heads(kv_head).map(load).collect();
         let mut scores = memory::filled(0.0, heads.len() * keys.len())?;
         let mut k = vec![0.0; problem.head_dim];
         for (j, &key) in keys.iter().enumerate() {
             self.read(key.tensor, KScale, key, kv_head, &mut k);
-            for ((q, bias), scores) in heads.iter().zip(scores.chunks_mut(keys.len())) {
+            for ((head, q, sink_bias, slope), scores) in heads.iter().zip(scores.chunks_mut(keys.len())) {
                 let z = f64::from(problem.scale) * dot(q, &k);
                 let z = problem.softcap.map(f64::from).map_or(z, |cap| cap * (z / cap).tanh());
-                scores[j] = if key.biased { z + bias } else { z };
+                let z = if key.biased { z + sink_bias } else { z } - slope * key.distance;
+                let bias = query.bias(problem, self.views, *head, key.j);
+                scores[j] = if bias == f64::NEG_INFINITY { bias } else { z + bias };
             }
         }
         Ok(scores)

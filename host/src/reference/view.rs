@@ -113,7 +113,7 @@ impl View<'_> {
         if self.tensor.span == 0 { absent } else { self.float(index) }
     }
 
-    /// Consecutive entries. Bytes are read as e4m3.
+    /// Consecutive entries. Bytes are read as e4m3, and a bool as what it adds to a score.
     pub fn floats(&self, index: &[usize], into: &mut [f64]) {
         decode(self.layout.dtype(), self.bytes(index), into);
     }
@@ -146,6 +146,7 @@ pub(super) fn decode(dtype: DType, bytes: &[u8], into: &mut [f64]) {
         DType::F32 => each(bytes, into, |bits| f32::from_le_bytes(bits).into()),
         DType::I32 => each(bytes, into, |bits| i32::from_le_bytes(bits).into()),
         DType::I64 => each(bytes, into, |bits| i64::from_le_bytes(bits) as f64),
+        DType::Bool => each(bytes, into, |[byte]| if byte == 0 { f64::NEG_INFINITY } else { 0.0 }),
         DType::U8 => look_up::<1>(bytes, into, &E4M3),
     }
 }

@@ -25,6 +25,23 @@ impl Query {
         }
     }
 
+    /// The slope of ALiBi for one of its heads, or 0.
+    pub fn slope(self, problem: &Problem, views: &Views, head: usize) -> f64 {
+        let index = [self.sequence, head];
+        views[AlibiSlopes].float_or(0.0, &index[usize::from(problem.alibi_slopes == Some(crate::AlibiSlopes::PerHead))..])
+    }
+
+    /// What `bias` adds to its score for one `head` and key `j`.
+    pub fn bias(self, problem: &Problem, views: &Views, head: usize, j: usize) -> f64 {
+        let Some(bias) = problem.bias else { return 0.0 };
+        // A dimension of 1 is broadcast.
+        let head = head % bias.heads;
+        match problem.queries {
+            Queries::Dense { .. } => views[Bias].float(&[self.sequence % bias.batch, head, self.index % bias.queries, j]),
+            Queries::Ragged { .. } => views[Bias].float(&[head, self.token % bias.queries, j]),
+        }
+    }
+
     /// Its position among `keys` keys.
     fn position(self, keys: usize) -> i128 {
         self.index as i128 + keys as i128 - self.count as i128
@@ -41,6 +58,9 @@ pub(super) struct Key {
     pub place: [usize; 2],
     /// Whether it lies in the window segment of the segmented mask.
     pub biased: bool,
+    /// Its number in its sequence, and how far that is from the query's position. Both are 0 for sparse keys.
+    pub j: usize,
+    pub distance: f64,
 }
 
 /// The queries of every sequence, in order.
@@ -77,15 +97,15 @@ pub(super) fn keys(problem: &Problem, views: &Views, query: Query) -> Result<Vec
     match problem.keys {
         Keys::Dense { len } => {
             let len = if problem.kv_lens { views[KvLens].length(len, &[sequence]) } else { len };
-            masked(problem, query, len, |j| Ok([sequence, j]))
+            masked(problem, views, query, len, |j| Ok([sequence, j]))
         }
         Keys::Ragged { total, max_len } => {
             let (first, len) = ragged(views, CuSeqlensK, sequence, total, max_len)?;
-            masked(problem, query, len, |j| Ok([0, first + j]))
+            masked(problem, views, query, len, |j| Ok([0, first + j]))
         }
         Keys::Paged { pages, page_size, max_pages } => {
             let len = views[KvLens].length(max_pages * page_size, &[sequence]);
-            masked(problem, query, len, |j| {
+            masked(problem, views, query, len, |j| {
                 Ok([views[PageTable].int_in(0..pages, &[sequence, j / page_size])?, j % page_size])
             })
         }
@@ -109,6 +129,7 @@ pub(super) fn keys(problem: &Problem, views: &Views, query: Query) -> Result<Vec
 
 fn masked(
     problem: &Problem,
+    views: &Views,
     query: Query,
     len: usize,
     place: impl Fn(usize) -> Result<[usize; 2]>,
@@ -125,9 +146,20 @@ fn masked(
         },
     };
     let biased = |j| matches!(problem.mask, Mask::Segmented { n_comp, .. } if j >= n_comp);
-    let key = |j| Ok(Key { tensor: K, format: problem.format, place: place(j)?, biased: biased(j) });
+    let in_chunk = |j: usize| problem.chunk.is_none_or(|size| (j / size) as i128 == p.div_euclid(size as i128));
+    let own = |side| views[KeyRanges].length(len, &query.at(problem, &[side]));
+    let range = if problem.key_ranges { own(0)..own(1) } else { 0..len };
+    // Several heads may share a key that the bias hides from only some of them.
+    let is_allowed = |j: usize| {
+        let allows = |head| query.bias(problem, views, head, j) != f64::NEG_INFINITY;
+        problem.bias.is_none_or(|bias| j < bias.keys && (0..bias.heads).any(allows))
+    };
+    let key = |j| {
+        let distance = p.abs_diff(j as i128) as f64;
+        Ok(Key { tensor: K, format: problem.format, place: place(j)?, biased: biased(j), j, distance })
+    };
     let mut keys = Vec::new();
-    memory::extend(&mut keys, (0..len).filter(|&j| sees(j)).map(key)).map(|()| keys)
+    memory::extend(&mut keys, range.filter(|&j| sees(j) && in_chunk(j) && is_allowed(j)).map(key)).map(|()| keys)
 }
 
 /// Appends one pool's keys to `keys`.
@@ -140,7 +172,7 @@ fn select(
     [tensor, indices, counts, table]: [Operand; 4],
     keys: &mut Vec<Key>,
 ) -> Result<()> {
-    let key = |page, row| Key { tensor, format, place: [page, row], biased: false };
+    let key = |page, row| Key { tensor, format, place: [page, row], biased: false, j: 0, distance: 0.0 };
     let seen = (position + 1).max(0) as usize;
     let list = |topk, lens| {
         let count = if lens { views[counts].length(topk, &query.at(problem, &[])) } else { topk };

@@ -20,13 +20,15 @@ pub enum DType {
     U8,
     /// The slots of an [`Append`](crate::Append) that asks for them so.
     I64,
+    /// A byte that is false if it is 0: a [`Bias`](crate::Bias) that only hides keys.
+    Bool,
 }
 
 impl DType {
     /// The bytes of one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::Bool => 1,
             Self::Bf16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -43,6 +45,7 @@ impl fmt::Display for DType {
             Self::I32 => "i32",
             Self::U8 => "u8",
             Self::I64 => "i64",
+            Self::Bool => "bool",
         })
     }
 }
@@ -79,7 +82,7 @@ scalars! {
     u32: I32;
     i64: I64;
     u16: Bf16 F16;
-    u8: Bf16 F16 F32 I32 U8 I64;
+    u8: Bf16 F16 F32 I32 U8 I64 Bool;
 }
 
 pub(crate) fn bytes_of<T: Scalar>(values: &[T]) -> &[u8] {

@@ -16,9 +16,9 @@ const STRIDE_LIMIT: u64 = 1 << 40;
 /// |---|---|---|
 /// | queries, keys, values, outputs, `x`, `kv`, `gate`, `state` | all but the last | 16 bytes |
 /// | pools of records | that of the pages | 16 bytes; 4 for index keys of 132 or 68 bytes |
-/// | page tables, indices, the indexer's weights and result | all but the last | an element |
+/// | page tables, indices, `key_ranges`, `alibi_slopes`, attention's `bias`, the indexer's weights and result | all but the last | an element |
 /// | `partial_lse` | that of the parts | an element |
-/// | `rope_table`, `weight`, `bias`, the workspace | none | 16 bytes |
+/// | `rope_table`, `weight`, a compressor's `bias`, the workspace | none | 16 bytes |
 /// | all others | none | an element |
 ///
 /// A tensor with no elements may be left out.

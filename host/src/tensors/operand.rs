@@ -96,7 +96,7 @@ operands! {
     Kv "kv",
     /// Their scores.
     Gate "gate",
-    /// What a compressor adds to the scores.
+    /// What attention, or a compressor, adds to the scores.
     Bias "bias",
     /// The rings in which a compressor keeps each sequence's last tokens.
     State "state",
@@ -108,6 +108,10 @@ operands! {
     Weights "weights",
     /// The factors of FP8 queries.
     QScale "q_scale",
+    /// The first key that each query may see, and the one after its last.
+    KeyRanges "key_ranges",
+    /// The slope of ALiBi for each head.
+    AlibiSlopes "alibi_slopes",
 }
 
 impl Operand {

@@ -35,6 +35,12 @@ impl<F, const ROWS: usize> Coords<F, ROWS> {
         C::first_key(&self.work, self.block, self.keys) + self.first_column
     }
 
+    /// Where a `row` lies in `q`. One that only pads the tile takes the place of its last token.
+    pub fn query(&self, row: Row) -> [u32; 3] {
+        let Work { q_outer, token, tokens, head, .. } = self.work;
+        [q_outer, token + row.token.min(tokens - 1), head + row.head]
+    }
+
     /// The query heads of the thread's rows.
     pub fn heads(&self) -> [u32; ROWS] {
         self.rows.map(|row| self.work.head + row.head)

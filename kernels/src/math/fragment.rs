@@ -13,6 +13,16 @@ pub trait Fragment<const ROWS: usize> {
     /// How many of the thread's registers in a row hold columns below `column`.
     fn held_below(column: u32) -> u32;
 
+    /// The column of register 0. Only dense KV needs it.
+    fn first_column() -> u32 {
+        unreachable!()
+    }
+
+    /// How far right of that register `i` lies. Likewise.
+    fn offset(_i: usize) -> u32 {
+        unreachable!()
+    }
+
     /// Multiplies each row of `registers` by its factor.
     fn scale<const N: usize>(registers: &mut [f32; N], factors: [f32; ROWS]) {
         for i in 0..N {
@@ -58,6 +68,14 @@ impl<const ROWS: usize> Fragment<ROWS> for Quads<ROWS> {
 
     fn held_below(column: u32) -> u32 {
         column / 8 * 2 + (column % 8).saturating_sub(warp::lane() % 4 * 2).min(2)
+    }
+
+    fn first_column() -> u32 {
+        warp::lane_afresh() % 4 * 2
+    }
+
+    fn offset(i: usize) -> u32 {
+        (i / (2 * ROWS) * 8 + i % 2) as u32
     }
 }
 

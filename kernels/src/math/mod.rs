@@ -8,6 +8,6 @@ pub mod fragment;
 pub mod mask;
 pub mod per_head;
 pub mod rope;
-mod score_mod;
+pub mod score_mod;
 pub mod scores;
 pub mod softmax;

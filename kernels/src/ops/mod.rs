@@ -12,6 +12,8 @@ mod merge;
 mod norm_rope;
 #[cfg(family = "plan")]
 mod plan;
+#[cfg(family = "repair")]
+mod repair;
 #[cfg(any(family = "norm_rope", family = "compress_store"))]
 mod row;
 #[cfg(any(family = "append", family = "norm_rope"))]

@@ -65,6 +65,10 @@ impl Warp for ThisWarp {
         warp::running_sum(value)
     }
 
+    fn keep_rolled(self) {
+        crate::ptx::keep_rolled();
+    }
+
     /// An early warp gets one past every item.
     fn take_turn(self, workspace: &Workspace, counter: u32, last: u32) -> u32 {
         if self.is_early {

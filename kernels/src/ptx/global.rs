@@ -45,6 +45,17 @@ pub unsafe fn load_half_or_zero(condition: bool, address: u64) -> u32 {
     half
 }
 
+/// The same for 8 bits.
+///
+/// # Safety
+/// Likewise.
+pub unsafe fn load_byte_or_zero(condition: bool, address: u64) -> u32 {
+    let mut byte = 0;
+    // SAFETY: the caller's promise.
+    unsafe { only_if!(condition, "ld.global.u8 {1}, [{2}];", inout(reg32) byte, in(reg64) address) };
+    byte
+}
+
 /// Loads a word that an earlier kernel may still be writing, and leaves no stale copy of it in L1.
 ///
 /// # Safety

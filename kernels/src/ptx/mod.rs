@@ -54,4 +54,4 @@ pub mod wgmma;
 #[cfg(arch = "sm90")]
 pub mod wgmma_e4m3;
 
-pub use register::{Register, pin};
+pub use register::{Register, keep_rolled, pin};

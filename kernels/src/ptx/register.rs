@@ -22,3 +22,9 @@ register!(f32, u32);
 pub fn pin<T: Register, const N: usize>(registers: &mut [T; N]) {
     registers.iter_mut().for_each(T::pin);
 }
+
+/// At the start of a loop's body, keeps the assembler from unrolling the loop.
+pub fn keep_rolled() {
+    // SAFETY: it is no instruction.
+    unsafe { ordered!(".pragma \"nounroll\";") }
+}

@@ -3,9 +3,10 @@
 use crate::epilogue::Outputs;
 use crate::kv::{Operand, Pages};
 use crate::math::mask::Mask;
+use crate::math::ranges::Ranges;
 use crate::math::score_mod::ScoreMod;
 use crate::math::softmax::Units;
-use crate::pipeline::{Batch, Call, Schedule, TokenTile, Work};
+use crate::pipeline::{Batch, Call, FEW_QUERIES, Schedule, TokenTile, Warp, Work};
 use crate::tensor::{Memory, Rows};
 use crate::{MAX_KEYS, Span, divide};
 
@@ -24,6 +25,38 @@ pub struct Args {
     pub units: Units,
     pub mask: Mask,
     pub schedule: Schedule,
+    pub ranges: Ranges,
+}
+
+impl Args {
+    /// The keys that one `token` of `work` sees, under the mask and its own ranges. One past the last counts as the last.
+    pub fn keys_of(&self, work: &Work, token: u32, memory: impl Memory) -> Span {
+        let token = token.min(work.tokens.saturating_sub(1));
+        let query = [work.q_outer, (work.token + token).min(self.batch.q_tokens - 1)];
+        let position = self.mask.position(work.view) + token as i32;
+        // SAFETY: `q` has that token.
+        unsafe { self.ranges.narrow(work.view.keys(token), query, position, memory) }
+    }
+
+    /// The lowest start and the highest end that hold a key, for every `step`th of so many `tokens` of `work`, from
+    /// `first` on. All lanes give the same `tokens`, or the assembler would take them to diverge.
+    fn outer_keys(&self, work: &Work, [first, step, tokens]: [u32; 3], warp: impl Warp) -> [u32; 2] {
+        let (mut start, mut end, mut passed) = (u32::MAX, 0, 0);
+        while passed < tokens {
+            warp.keep_rolled();
+            let keys = self.keys_of(work, passed + first, warp);
+            (start, end) = if keys.is_empty() { (start, end) } else { (start.min(keys.start), end.max(keys.end)) };
+            passed += step;
+        }
+        [start, end]
+    }
+
+    /// The most blocks of `keys` that a tile has, in a sequence of which these keys are `seen`.
+    fn most_blocks_in(&self, seen: Span, keys: u32) -> u32 {
+        // A tile's keys may start within a block, and so touch one more.
+        let of_one_tile = self.mask.reach(self.schedule.tile_tokens, MAX_KEYS).div_ceil(keys) + 1;
+        (seen.end.div_ceil(keys) - seen.start / keys).clamp(1, of_one_tile)
+    }
 }
 
 impl Call for Args {
@@ -38,7 +71,7 @@ impl Call for Args {
     }
 
     fn has_device_lengths(&self) -> bool {
-        self.batch.has_device_lengths()
+        self.batch.has_device_lengths() | self.ranges.is_active()
     }
 
     fn is_listed(&self) -> bool {
@@ -46,10 +79,28 @@ impl Call for Args {
     }
 
     fn most_blocks(&self, all: &TokenTile, keys: u32, memory: impl Memory) -> u32 {
-        let seen = self.mask.seen(all.queries.len(), self.batch.keys(all.sequence, memory).len());
-        // A tile's keys may start within a block, and so touch one more.
-        let of_one_tile = self.mask.reach(self.schedule.tile_tokens, MAX_KEYS).div_ceil(keys) + 1;
-        (seen.end.div_ceil(keys) - seen.start / keys).clamp(1, of_one_tile)
+        self.most_blocks_in(self.work(all, 0, keys, memory).seen, keys)
+    }
+
+    fn most_narrowed_blocks(&self, all: &TokenTile, keys: u32, warp: impl Warp) -> u32 {
+        let work = self.work(all, 0, keys, warp);
+        let mut seen = work.seen;
+        if self.ranges.is_active() {
+            core::hint::cold_path();
+            let [start, end] = self.outer_keys(&work, [0, 1, warp.max(work.tokens).min(FEW_QUERIES)], warp);
+            seen = if work.tokens <= FEW_QUERIES { Span::new(start.min(end), end) } else { seen };
+        }
+        self.most_blocks_in(seen, keys)
+    }
+
+    fn narrow<W: Warp>(&self, work: &mut Work, keys: u32, warp: W) {
+        if self.ranges.is_active() && work.tokens != 0 {
+            core::hint::cold_path();
+            let [start, end] = self.outer_keys(work, [warp.lane(), W::LANES, work.tokens], warp);
+            let [start, end] = [!warp.max(!start), warp.max(end)];
+            work.seen = Span::new(start.min(end), end);
+            work.blocks = work.seen.blocks(keys);
+        }
     }
 
     fn work(&self, tile: &TokenTile, head_tile: u32, keys: u32, memory: impl Memory) -> Work {
@@ -67,7 +118,7 @@ impl Call for Args {
             head,
             partial: Work::OUTPUT,
             sum: Work::NO_SUM,
-            kv_outer: if self.batch.cu_seqlens_k == 0 { tile.sequence } else { 0 },
+            kv_outer: tile.sequence,
             key_offset: stored.start,
             kv_head: divide(head, self.schedule.group).0,
         }

@@ -36,6 +36,8 @@ pub struct Tiling {
     pub source: Source,
     /// False in the two-products diagnostic, which computes `(Q K^T) V`.
     pub softmax: bool,
+    /// Whether it is for calls with a softcap, ALiBi or a bias, and has longer and faster code for those.
+    pub modifiers: bool,
 }
 
 impl Tiling {
@@ -64,6 +66,9 @@ impl fmt::Display for Tiling {
             Source::Converted => "_converted",
             Source::Fp8 => "_fp8",
         })?;
+        if self.modifiers {
+            f.write_str("_modifiers")?;
+        }
         if !self.softmax {
             f.write_str("_products")?;
         }

@@ -29,6 +29,8 @@ impl Mask {
 
     /// The query's own key, `before` earlier ones and `after` later ones.
     pub const fn band(before: u32, after: u32) -> Self {
+        // No key lies further back, and `position` needs the bound.
+        let before = if before < MAX_KEYS { before } else { MAX_KEYS };
         Self { before, after, first_position: UNBOUNDED, limit: MAX_KEYS }
     }
 
@@ -36,12 +38,22 @@ impl Mask {
     pub fn segmented(compressed: u32, window: Option<u32>, causal: bool) -> Self {
         let compressed = compressed.min(MAX_KEYS);
         let limit = compressed.saturating_add(window.unwrap_or(UNBOUNDED)).min(MAX_KEYS);
-        Self { first_position: compressed, limit, ..if causal { Self::CAUSAL } else { Self::NONE } }
+        Self { before: UNBOUNDED, first_position: compressed, limit, ..if causal { Self::CAUSAL } else { Self::NONE } }
+    }
+
+    /// The same without the keys that lie further from a query than any in its `chunk` can.
+    pub fn within_chunks(self, chunk: u32) -> Self {
+        Self { before: self.before.min(chunk - 1), after: self.after.min(chunk - 1), ..self }
+    }
+
+    /// The same without the keys from `limit` on.
+    pub fn up_to(self, limit: u32) -> Self {
+        Self { limit: self.limit.min(limit), ..self }
     }
 
     /// Whether all the queries of a sequence see the same keys.
     pub fn is_uniform(self) -> bool {
-        self.before == UNBOUNDED && self.after == UNBOUNDED
+        self.before >= MAX_KEYS && self.after == UNBOUNDED
     }
 
     /// The most keys, out of `keys`, that `tokens` consecutive queries see between them.
@@ -57,12 +69,17 @@ impl Mask {
                 first => i64::from(first),
             };
         // Ends this far out stay out of range for every token of a tile, and fit 32 bits.
-        let narrow = |key: i64| key.clamp(-2 * i64::from(MAX_KEYS), 2 * i64::from(MAX_KEYS)) as i32;
+        let narrow = |key: i64| key.clamp(i32::MIN.into(), 2 * i64::from(MAX_KEYS)) as i32;
         View {
             start: narrow(position - i64::from(self.before)),
             end: narrow(position + i64::from(self.after) + 1),
             limit: keys.min(self.limit) as i32,
         }
+    }
+
+    /// The position of the first token of one of its views, unless it is the segmented mask.
+    pub fn position(self, view: View) -> i32 {
+        view.start.wrapping_add(self.before as i32)
     }
 
     /// The keys that at least one query of a sequence sees. All others may hold NaN.
@@ -101,8 +118,9 @@ impl View {
         Span::new(first, self.keys(tokens.end - 1).end.div_ceil(size).max(first + 1))
     }
 
-    /// The blocks of `size` keys of which all the `tokens` see everything, so that they need no mask.
-    pub fn unmasked_blocks(self, tokens: Span, size: u32) -> Span {
-        Span::new(self.keys(tokens.end - 1).start.div_ceil(size), self.keys(tokens.start).end / size)
+    /// The blocks of `size` keys `within` some range of which all the `tokens` see everything, so that they need no mask.
+    pub fn unmasked_blocks(self, tokens: Span, within: Span, size: u32) -> Span {
+        let (start, end) = (self.keys(tokens.end - 1).start, self.keys(tokens.start).end);
+        Span::new(start.max(within.start).div_ceil(size), end.min(within.end) / size)
     }
 }

@@ -6,6 +6,7 @@ pub mod compress;
 pub mod merge;
 pub mod norm_rope;
 pub mod plan;
+pub mod repair;
 pub mod row;
 pub mod row_grid;
 pub mod slot_list;

@@ -4,6 +4,7 @@
 //! puts the sequences with the longest tiles first, and splits those that would otherwise finish after the rest.
 //! Decodes among them form a queue of their own, with which a share of the CTAs starts.
 
+pub use crate::pipeline::FEW_QUERIES;
 use crate::pipeline::{Call, Header, Order, Queue, Run, TokenTile, Workspace};
 use crate::tensor::Memory;
 use crate::{Span, divide};
@@ -50,8 +51,6 @@ pub struct PlanArgs {
     pub decode_share: f32,
 }
 
-/// A sequence with at most so many queries counts as decode.
-pub const FEW_QUERIES: u32 = 8;
 /// The items of decode are at most this part of a CTA's share, but have no fewer blocks than this.
 const DECODE_ITEM: (f32, u32) = (0.25, 4);
 /// Decodes, and then the other sequences, are sorted into this many classes, each with tiles half as long as the one before.

@@ -7,6 +7,9 @@ use super::work::Work;
 use crate::tensor::Memory;
 use crate::{Span, divide};
 
+/// A sequence with at most so many queries counts as decode.
+pub const FEW_QUERIES: u32 = 8;
+
 /// A call that can be scheduled: it knows which keys a tile meets.
 pub trait Call {
     /// Whether its kernels can carry a tile from one segment to the next.
@@ -32,8 +35,16 @@ pub trait Call {
     /// The whole of `tile` for one head tile, in blocks of `keys`. A tile with no tokens has no blocks.
     fn work(&self, tile: &TokenTile, head_tile: u32, keys: u32, memory: impl Memory) -> Work;
 
+    /// Narrows a whole tile to the blocks of `keys` that its tokens' own ranges touch, if they have any.
+    fn narrow<W: Warp>(&self, _work: &mut Work, _keys: u32, _warp: W) {}
+
     /// The most blocks that any tile has of a sequence, `all` of which is given. It is cheaper than [`Self::work`].
     fn most_blocks(&self, all: &TokenTile, keys: u32, memory: impl Memory) -> u32;
+
+    /// The same after [`Self::narrow`], if the sequence has [few queries](FEW_QUERIES). Each lane may ask about another.
+    fn most_narrowed_blocks(&self, all: &TokenTile, keys: u32, warp: impl Warp) -> u32 {
+        self.most_blocks(all, keys, warp)
+    }
 
     /// How many sequences the scheduler sees.
     fn sequences(&self) -> u32 {

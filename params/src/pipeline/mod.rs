@@ -9,7 +9,7 @@ mod work;
 mod workspace;
 
 pub use batch::Batch;
-pub use call::{Call, TokenTile};
+pub use call::{Call, FEW_QUERIES, TokenTile};
 pub use schedule::{Order, Row, Run, Schedule, StreamK};
 pub use scheduler::{Progress, TileScheduler, Warp};
 pub use work::Work;

@@ -9,7 +9,8 @@ use crate::math::mask::View;
 pub struct Work {
     /// The key blocks to visit. Empty only in the `Work` that says there is no more.
     pub blocks: Span,
-    /// The keys that some query of the sequence sees. V must read as zero outside them.
+    /// The keys that some query of the sequence sees or, under `chunk` or `key_ranges`, from the first to the last that
+    /// the tile sees. V must read as zero outside them.
     pub seen: Span,
     /// What its tokens see.
     pub view: View,
@@ -25,7 +26,8 @@ pub struct Work {
     pub partial: u32,
     /// In a segment after a tile's first: where its sum with those before goes, like `partial`. Else [`Work::NO_SUM`].
     pub sum: u32,
-    /// Its row of the page table, or its index in the outer dimension of keys that are not paged.
+    /// Its sequence: its row of the page table, or its index in the outer dimension of keys that are not paged. That of
+    /// ragged keys has a stride of 0.
     pub kv_outer: u32,
     /// The index of the sequence's first key in a ragged `k`.
     pub key_offset: u32,

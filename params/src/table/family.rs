@@ -5,7 +5,7 @@ use crate::attention::sm100::{self, Form};
 use crate::attention::{Source, SparseTiling, Tiling, sm80, sm90};
 use crate::indexer::{self, MergePlan};
 use crate::ops::combine::CombineGrid;
-use crate::ops::{compress, plan, row, row_grid};
+use crate::ops::{compress, plan, repair, row, row_grid};
 
 /// A kernel's source module, with the constants that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub enum Family {
     Plan,
     /// Combines the partials of tiles whose keys were split.
     Combine,
+    /// Computes again the rows that have met a NaN in a key which `bias` or `key_ranges` hides.
+    Repair,
     /// Combines normalised results over disjoint keys.
     Merge,
     /// Writes new rows into a 16-bit or FP8 cache.
@@ -66,6 +68,7 @@ impl Family {
             Self::Sm100SparseDecode(_) => "sm100_sparse_decode",
             Self::Plan => "plan",
             Self::Combine => "combine",
+            Self::Repair => "repair",
             Self::Merge => "merge",
             Self::Append => "append",
             Self::NormRope => "norm_rope",
@@ -143,6 +146,17 @@ impl Family {
         !matches!(self, Self::Sm90Dense(Tiling { subtiles: 3, .. }))
     }
 
+    /// Whether it has the code for ALiBi and `bias`. Those without have no registers for it, and leave such calls to others.
+    pub const fn adds_bias(self) -> bool {
+        match (self, self.tiling()) {
+            (Self::Sm90Dense(Tiling { source: Source::Direct, subtiles: 2.., modifiers, qk_dim, v_dim, .. }), _) => {
+                modifiers || qk_dim != v_dim
+            }
+            (_, Some(tiling)) => tiling.softmax,
+            (_, None) => matches!(self, Self::Repair),
+        }
+    }
+
     /// The element types that it is compiled for. The two-products diagnostic and FP8 pools have only one, and the plan
     /// kernel reads none.
     pub const fn elements(self) -> &'static [Element] {
@@ -173,6 +187,7 @@ impl Family {
             Self::Combine => {
                 Footprint { threads: CombineGrid::THREADS, shared_bytes: 0, ctas_per_sm: CombineGrid::CTAS_PER_SM }
             }
+            Self::Repair => Footprint { threads: repair::THREADS, shared_bytes: 0, ctas_per_sm: repair::CTAS_PER_SM },
             Self::IndexTopk(shape) => shape.footprint(),
             Self::IndexMerge => MergePlan::FOOTPRINT,
             Self::Merge | Self::Append => Footprint { threads: row_grid::THREADS, shared_bytes: 0, ctas_per_sm: 1 },

@@ -14,11 +14,15 @@ use crate::kv::Format;
 
 const fn tiles(dims: [u32; 2], subtiles: u32, subtile_rows: u32, keys: u32, stages: u32) -> Tiling {
     let [qk_dim, v_dim] = dims;
-    Tiling { qk_dim, v_dim, subtile_rows, subtiles, keys, stages, source: Source::Direct, softmax: true }
+    Tiling { qk_dim, v_dim, subtile_rows, subtiles, keys, stages, source: Source::Direct, softmax: true, modifiers: false }
 }
 
 const fn products(tiling: Tiling) -> Tiling {
     Tiling { softmax: false, ..tiling }
+}
+
+const fn modifiers(tiling: Tiling) -> Tiling {
+    Tiling { modifiers: true, ..tiling }
 }
 
 const fn sparse(rows: u32, keys: u32, shared_kib: u32) -> Family {
@@ -63,6 +67,7 @@ const SM80: &[Family] = &[
     sparse_v41(16, 16, 99),
     Family::Plan,
     Family::Combine,
+    Family::Repair,
     Family::Merge,
     Family::Append,
     Family::NormRope,
@@ -96,6 +101,9 @@ const SM90: &[Family] = &[
     Family::Sm90MlaSparse(512),
     Family::Sm90MlaSparse(576),
     Family::Sm90Dense(products(tiles([128, 128], 2, 64, 128, 2))),
+    Family::Sm90Dense(modifiers(tiles([64, 64], 2, 64, 128, 4))),
+    Family::Sm90Dense(modifiers(tiles([128, 128], 2, 64, 128, 2))),
+    Family::Sm90Dense(modifiers(tiles([256, 256], 2, 64, 80, 2))),
     Family::Sm90Dense(converted(tiles([64, 64], 1, 64, 128, 6))),
     Family::Sm90Dense(converted(tiles([128, 128], 1, 64, 128, 3))),
     Family::Sm90Dense(converted(tiles([128, 128], 2, 64, 128, 3))),
@@ -114,6 +122,7 @@ const SM90: &[Family] = &[
     sparse_decode(64, Format::V4),
     Family::Plan,
     Family::Combine,
+    Family::Repair,
     Family::Merge,
     Family::Append,
     Family::NormRope,
@@ -161,6 +170,7 @@ const SM100: &[Family] = &[
     sparse_v41(32, 32, 227),
     Family::Plan,
     Family::Combine,
+    Family::Repair,
     Family::Merge,
     Family::Append,
     Family::NormRope,

@@ -3,9 +3,9 @@
 use std::fmt;
 
 use fmha::reference::{self, Expected};
-use fmha::{DType, Format, Keys, Mask, Pool, Problem, Queries, Selection};
+use fmha::{AlibiSlopes, Bias, DType, Format, Keys, Mask, Pool, Problem, Queries, Selection};
 
-use super::{Data, Image, Outcome, Strides, fill};
+use super::{Data, Hidden, Image, Outcome, Ranges, Strides, fill};
 
 /// Pages, or rows of a ragged tensor, that belong to no sequence.
 const SPARE: usize = 2;
@@ -29,6 +29,10 @@ pub struct Case {
     pub unseen_infinite: bool,
     /// Whether rows of 656 bytes have scales that are no powers of two, so that their values do not fit bf16.
     pub inexact_scales: bool,
+    /// What its `key_ranges` hold, if it has any.
+    pub key_ranges: Ranges,
+    /// What its `bias` hides, if it has one.
+    pub hidden: Hidden,
 }
 
 impl Case {
@@ -45,6 +49,8 @@ impl Case {
             lse: true,
             unseen_infinite: false,
             inexact_scales: false,
+            key_ranges: Ranges::Trimmed,
+            hidden: Hidden::Nothing,
         };
         if lengths.iter().all(|lengths| lengths.0 == len) { case } else { case.ragged_queries() }
     }
@@ -123,6 +129,26 @@ impl Case {
         self.with(|problem| problem.kv_heads(kv_heads))
     }
 
+    pub fn key_ranges(self, key_ranges: Ranges) -> Self {
+        Self { key_ranges, ..self.with(|problem| problem.key_ranges(true)) }
+    }
+
+    pub fn alibi(self) -> Self {
+        self.with(|problem| problem.alibi_slopes(AlibiSlopes::PerSequence))
+    }
+
+    /// A bias for its queries and keys as they now are. Those of the batch, heads and queries that are not `whole` are 1.
+    pub fn bias(self, dtype: DType, whole: [bool; 3], hidden: Hidden) -> Self {
+        let [batch, queries] = match self.problem.queries {
+            Queries::Dense { batch, len } => [batch, len],
+            ragged => [1, ragged.tokens()],
+        };
+        let keys = if let Keys::Dense { len } = self.problem.keys { len } else { longest(&self.lengths) };
+        let extent = |at: usize| if whole[at] { [batch, self.problem.heads, queries][at] } else { 1 };
+        let bias = Bias::new(dtype, [extent(0), extent(1), extent(2), keys]);
+        Self { hidden, ..self.with(|problem| problem.bias(bias)) }
+    }
+
     pub fn data(self, data: Data) -> Self {
         Self { data, ..self }
     }
@@ -162,6 +188,7 @@ impl fmt::Debug for Case {
         let (shown, more) = lengths.split_at(lengths.len().min(400));
         writeln!(f, "{problem:?}\n(queries, keys): {shown:?}{}", if more.is_empty() { "" } else { " and more" })?;
         write!(f, "data: {data:?}, strides: {strides:?}, seed: {seed}, lse: {lse}, ")?;
-        write!(f, "unseen_infinite: {unseen_infinite}, inexact_scales: {inexact_scales}")
+        write!(f, "unseen_infinite: {unseen_infinite}, inexact_scales: {inexact_scales}, ")?;
+        write!(f, "key_ranges: {:?}, hidden: {:?}", self.key_ranges, self.hidden)
     }
 }

@@ -1,15 +1,14 @@
 //! Writes a case's inputs: what some query sees, and nothing else.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use fmha::Operand::{self, *};
-use fmha::{DType, Format, Keys, Mask, Pool, Queries, Selection};
+use fmha::{DType, Format, Keys, Pool, Queries, Selection};
 use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::image::encode;
-use super::{Case, Image, Lengths, rng};
+use super::{Case, Image, Lengths, modifiers, rng};
 
 /// Indices that lie outside every pool. The last is a NaN's bits.
 const NOWHERE: [i32; 5] = [-1, -1, i32::MIN, i32::MAX, 2_143_289_344];
@@ -75,15 +74,17 @@ impl Filler<'_> {
         if self.image.has(KvLens) {
             self.image.set_ints(KvLens, &[], &lengths.iter().map(|lengths| lengths.1 as i32).collect::<Vec<_>>());
         }
-        let seen_under = |mask| lengths.iter().map(move |&lengths| seen(mask, lengths));
-        let places = seen_under(problem.mask).enumerate().flat_map(|(sequence, keys)| keys.map(move |j| [sequence, j]));
+        let is_sparse = matches!(problem.keys, Keys::Gathered { .. });
+        let is_seen = if is_sparse { Vec::new() } else { modifiers::fill(self.case, self.image) };
+        let seen = || is_seen.iter().map(|is_seen| (0..is_seen.len()).filter(|&j| is_seen[j]));
+        let places = seen().enumerate().flat_map(|(sequence, keys)| keys.map(move |j| [sequence, j]));
         match problem.keys {
             Keys::Dense { .. } => places.for_each(|place| self.key(K, problem.format, place, &place)),
             Keys::Ragged { .. } => {
                 let offsets = self.offsets(CuSeqlensK, |lengths| lengths.1);
                 places.for_each(|place| self.key(K, problem.format, place, &[offsets[place[0]] as usize + place[1]]));
             }
-            Keys::Paged { .. } => self.paged([K, PageTable], problem.format, seen_under(problem.mask)),
+            Keys::Paged { .. } => self.paged([K, PageTable], problem.format, seen()),
             Keys::Gathered { pool, extra } => {
                 self.pool(pool, [K, PageTable, Indices, TopkLens]);
                 extra
@@ -100,7 +101,8 @@ impl Filler<'_> {
             Selection::Listed { topk, .. } => self.listed(pool, topk, [rows, indices, counts]),
             Selection::Logical { topk, .. } => self.logical(pool, topk, [rows, table, indices, counts]),
             Selection::Window { len, .. } => {
-                self.paged([rows, table], pool.format, lengths.map(|&lengths| seen(Mask::Window(len), lengths)));
+                let first = |queries, keys: usize| if queries == 0 { keys } else { keys.saturating_sub(queries).saturating_sub(len - 1) };
+                self.paged([rows, table], pool.format, lengths.map(|&(queries, keys)| first(queries, keys)..keys));
             }
             Selection::Compressed { ratio, .. } => {
                 let entries = lengths.map(|&(queries, keys)| if queries == 0 { 0..0 } else { 0..keys / ratio });
@@ -111,7 +113,7 @@ impl Filler<'_> {
     }
 
     /// Deals out shuffled pages. The table's other entries name a page of NaN, or no page.
-    fn paged(&mut self, [rows, table]: [Operand; 2], format: Format, seen: impl Iterator<Item = Range<usize>>) {
+    fn paged(&mut self, [rows, table]: [Operand; 2], format: Format, seen: impl Iterator<Item = impl Iterator<Item = usize>>) {
         let (layout, columns) = (self.image.layout(rows), self.image.layout(table).shape()[1]);
         let (mut rng, page_size) = (rng((self.case.seed, table)), layout.shape()[1]);
         let mut free: Vec<_> = (0..layout.shape()[0] as i32).collect();
@@ -119,8 +121,9 @@ impl Filler<'_> {
         let unused = [&NOWHERE[..], &[free.pop().unwrap_or(-1); 5]].concat();
         for (sequence, keys) in seen.enumerate() {
             let mut pages: Vec<_> = unused.choose_iter(&mut rng).into_iter().flatten().take(columns).copied().collect();
-            for j in keys.clone() {
-                if j == keys.start || j % page_size == 0 {
+            let mut last = None;
+            for j in keys {
+                if last.replace(j / page_size) != Some(j / page_size) {
                     pages[j / page_size] = free.pop().expect("a case has the pages that its lengths need");
                 }
                 self.key(rows, format, [sequence, j], &[pages[j / page_size] as usize, j % page_size]);
@@ -309,20 +312,5 @@ impl Filler<'_> {
             self.image.set_ints(Positions, &at, &[position as i32]);
             self.image.set(RopeTable, &[position], &row);
         }
-    }
-}
-
-/// The keys that at least one query of a sequence sees.
-fn seen(mask: Mask, (queries, keys): Lengths) -> Range<usize> {
-    let first_position = keys.saturating_sub(queries);
-    match mask {
-        _ if queries == 0 => 0..0,
-        Mask::Window(len) => first_position.saturating_sub(len - 1)..keys,
-        Mask::Band { left, .. } => first_position.saturating_sub(left)..keys,
-        Mask::Segmented { n_comp, swa_len, causal } => {
-            let window = swa_len.unwrap_or(usize::MAX).min(if causal { queries } else { usize::MAX });
-            0..n_comp.saturating_add(window).min(keys)
-        }
-        _ => 0..keys,
     }
 }

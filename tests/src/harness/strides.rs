@@ -82,6 +82,9 @@ fn freedom(layout: &Layout) -> (usize, usize) {
         Weights | QScale => (outer, 1),
         Out if layout.dtype() == DType::I32 => (outer, 1),
         Q | K | V | ExtraK | Out | PartialOut | NewK | NewV | X | Kv | Gate | State | EntryPool => (outer, vector),
+        KeyRanges | AlibiSlopes => (outer, 1),
+        // That of a compressor is packed.
+        Bias if outer > 1 => (outer, 1),
         PageTable | ExtraPageTable | Indices | ExtraIndices => (outer, 1),
         PartialLse => (1, 1),
         _ => (0, 1),

@@ -9,15 +9,18 @@ use super::compress::{self, CompressCase};
 use super::founding::{blackwell_diagnostics, two_products};
 use super::index_topk::{self, IndexCase};
 use super::merge::{self, MergeCase};
-use crate::harness::{Case, Data, Outcome, Suite, Target, ensure, share_out};
+use crate::harness::{Case, Data, Hidden, Outcome, Ranges, Suite, Target, ensure, share_out};
 
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
 
 /// Parts of the names of the small kernels, and of the diagnostics that have no softmax.
-const NOT_ATTENTION: [&str; 8] =
-    ["_plan_", "_combine_", "_merge_", "_append_", "_norm_rope_", "_compress_", "_index_", "_products"];
+const NOT_ATTENTION: [&str; 9] =
+    ["_plan_", "_combine_", "_repair_", "_merge_", "_append_", "_norm_rope_", "_compress_", "_index_", "_products"];
 /// This tile pays only where a cluster shares its keys, which a fixed number of splits rules out.
 const CLUSTER: &str = "sm90_sparse_decode_bf16_d512_m64";
+
+/// Parts of the names of the kernels that leave ALiBi and `bias` to others. Those others are in `modifiers::long_tiles`.
+const WITHOUT_BIAS: &[&str] = &["_sparse", "_m3x64", "d64v64_m2x64", "d128v128_m2x64", "d256v256_m2x64"];
 
 type Check<'a> = Box<dyn Fn() -> Outcome + Sync + 'a>;
 
@@ -30,6 +33,18 @@ pub fn register(suite: &mut Suite) {
         each_runs(target, &[], |case| {
             let mask = if is_gathered(&case) { Mask::None } else { Mask::Causal };
             several_tiles(case).mask(mask).with(|problem| problem.unnormalised(true))
+        })
+    });
+    suite.test("each_narrows", |target| {
+        each_runs(target, &["_sparse"], |case| match is_gathered(&case) {
+            true => case,
+            false => case.key_ranges(Ranges::Documents(300)).with(|problem| problem.chunk(350)),
+        })
+    });
+    suite.test("each_adds_a_bias", |target| {
+        each_runs(target, WITHOUT_BIAS, |case| match is_gathered(&case) {
+            true => case,
+            false => case.alibi().bias(DType::F32, [true, false, true], Hidden::Scattered),
         })
     });
     suite.test("each_takes_logical_indices", each_takes_logical_indices);
@@ -143,13 +158,15 @@ fn attention() -> impl Iterator<Item = Case> {
     ];
     const DIMS: [[usize; 2]; 9] =
         [[32, 32], [64, 64], [96, 96], [128, 128], [192, 128], [192, 192], [256, 256], [512, 512], [576, 512]];
-    const OPTIONS: [fn(Problem) -> Problem; 6] = [
+    const OPTIONS: [fn(Problem) -> Problem; 8] = [
         |problem| problem,
         |problem| problem.mask(Mask::Causal),
         |problem| problem.k_as_v(true),
         |problem| problem.format(Format::Fp8),
         |problem| problem.transposed_v(true),
         |problem| problem.batch_invariant(true),
+        |problem| problem.softcap(20.0),
+        |problem| problem.key_ranges(true),
     ];
     let sizes = SHAPES.into_iter().flat_map(|shape| DIMS.map(|dims| (shape, dims)));
     let cases = sizes.flat_map(|([batch, queries, keys, heads], [dim, v_dim])| {

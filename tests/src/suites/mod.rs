@@ -22,6 +22,7 @@ mod limits;
 mod max_sms;
 mod merge;
 mod mla;
+mod modifiers;
 mod mutations;
 mod norm_rope;
 mod padding;
@@ -49,6 +50,7 @@ const SUITES: &[(&str, Register)] = &[
     ("values", values::register),
     ("converted", converted::register),
     ("decode", decode::register),
+    ("modifiers", modifiers::register),
     ("limits", limits::register),
     ("max_sms", max_sms::register),
     ("padding", padding::register),

@@ -1,8 +1,8 @@
 //! Random problems that draw all features together.
 
-use fmha::{DType, Format, Keys, Mask, Queries, SinkBias};
+use fmha::{AlibiSlopes, DType, Format, Keys, Mask, Queries, SinkBias};
 
-use crate::harness::{Case, Data, Draw, Lengths, Strides, Suite, Target, for_random};
+use crate::harness::{Case, Data, Draw, Hidden, Lengths, Ranges, Strides, Suite, Target, for_random};
 
 pub fn register(suite: &mut Suite) {
     suite.test("attention", |target| {
@@ -62,7 +62,30 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
         loosen(draw, &mut case);
     }
     let dtype = draw.pick(&[DType::Bf16, DType::F16]);
-    options(draw, case.dtype(dtype))
+    let case = options(draw, case.dtype(dtype));
+    if matches!(mask, Mask::Segmented { .. }) || !draw.one_in(2) { case } else { modifiers(draw, case) }
+}
+
+/// Any of `chunk`, `key_ranges`, ALiBi and a bias.
+pub fn modifiers(draw: &mut Draw, mut case: Case) -> Case {
+    let most = case.lengths.iter().map(|lengths| lengths.1).max().unwrap_or(0) + 2;
+    let [chunk, document] = [(); 2].map(|()| if draw.one_in(2) { draw.magnitude(most) } else { draw.length(1..=most) });
+    case.problem.chunk = draw.one_in(3).then_some(chunk);
+    case.problem.alibi_slopes = draw.pick(&[None, None, None, Some(AlibiSlopes::PerHead), Some(AlibiSlopes::PerSequence)]);
+    if draw.one_in(2) {
+        use Ranges::*;
+        case = case.key_ranges(draw.pick(&[Documents(document), PaddedDocuments(document), Trimmed, Scattered, Senseless]));
+    }
+    if draw.one_in(2) {
+        let dtype = draw.pick(&[case.problem.dtype, DType::Bool, DType::F32]);
+        let (whole, hidden) = ([(); 3].map(|()| !draw.one_in(3)), [Hidden::Nothing, Hidden::Scattered, Hidden::Columns]);
+        case = case.bias(dtype, whole, draw.pick(&hidden));
+        if let (Some(bias), Keys::Ragged { .. } | Keys::Paged { .. }) = (&mut case.problem.bias, case.problem.keys) {
+            let aligned = bias.keys.next_multiple_of(16);
+            bias.keys = draw.pick(&[bias.keys, aligned, aligned, bias.keys * 2 / 3]);
+        }
+    }
+    case
 }
 
 /// Lists of slots or of logical indices, or a window: alone, beside compressed entries or beside a list.

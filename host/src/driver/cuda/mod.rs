@@ -93,7 +93,7 @@ impl Driver for Cuda {
         const NOT_INTERLEAVED: u32 = 0;
         const FILL_ZERO: u32 = 0;
         let dtype = match spec.dtype {
-            DType::U8 => 0,
+            DType::U8 | DType::Bool => 0,
             DType::I32 => 3,
             DType::I64 => 5,
             DType::F16 => 6,

@@ -1,31 +1,57 @@
 //! Score modifiers. A new one is a file here, a line in [`apply`], and its arguments in
 //! [`fmha_params::math::score_mod`]. No kernel's own files change.
 
+mod alibi;
+pub mod bias;
 mod sink_bias;
 mod softcap;
 
-use fmha_params::attention::AttentionCall;
-use fmha_params::math::score_mod::ScoreMod;
+use fmha_params::attention::{Args, AttentionCall, Source, Tiling};
 
 use super::coords::Coords;
 use super::fragment::Fragment;
 use super::per_head;
 
+/// Whether this kernel is one of the few with long code for the modifiers. It runs only calls that have one, and
+/// those have neither a scale of K nor a `sink_bias`.
+pub const IS_SPECIALISED: bool =
+    matches!(crate::VARIANT.family.tiling(), Some(Tiling { modifiers: true, source: Source::Direct, .. }));
+
+const ADDS_BIAS: bool = crate::VARIANT.family.adds_bias();
+
 /// Turns dot products into scores.
+///
+/// A kernel may have its own way to the bias. Then `add_bias` multiplies the scores by a factor, adds it, and says so.
 pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: usize>(
     scores: &mut [f32; N],
-    score_mod: &ScoreMod,
+    args: &Args,
     at: impl Fn() -> Coords<F, ROWS>,
+    add_bias: impl FnOnce(&mut [f32; N], f32) -> bool,
 ) {
-    let key_scale = if C::HAS_POSITIONS { per_head::load(score_mod.key_scale, at().work.kv_head, 1.0) } else { 1.0 };
-    let scale = score_mod.scale * key_scale;
+    let score_mod = &args.score_mod;
+    let may_have_scale = C::HAS_POSITIONS && !IS_SPECIALISED;
+    let key_scale = if may_have_scale { per_head::load(score_mod.key_scale, at().work.kv_head, 1.0) } else { 1.0 };
+    let [has_alibi, has_bias] = [score_mod.alibi.is_active(), score_mod.bias.is_active()].map(|has| ADDS_BIAS && has);
+    // A bias that comes alone applies the scale as it is added.
+    let (scale, mut factor) = (score_mod.scale * key_scale, 1.0);
     if score_mod.softcap.is_active() {
-        softcap::apply(scores, scale, score_mod.softcap);
+        match IS_SPECIALISED {
+            true => softcap::apply_by_series(scores, scale, &score_mod.softcap),
+            false => softcap::apply(scores, scale, &score_mod.softcap),
+        }
+    } else if has_bias & !has_alibi {
+        factor = scale;
     } else {
         *scores = scores.map(|product| product * scale);
     }
-    if C::HAS_POSITIONS && score_mod.sink_bias.is_active() {
+    if C::HAS_POSITIONS && !IS_SPECIALISED && score_mod.sink_bias.is_active() {
         let at = at();
         sink_bias::apply::<F, ROWS, N>(scores, score_mod.sink_bias, at.first_key::<C>(), at.heads());
+    }
+    if has_alibi {
+        alibi::apply::<F, C, ROWS, N>(scores, args, &at());
+    }
+    if has_bias && !add_bias(scores, factor) {
+        bias::apply::<F, C, ROWS, N>(scores, factor, &score_mod.bias, &at());
     }
 }

@@ -232,7 +232,7 @@ pub const fn sparse(qk_dim: u32, form: Form) -> Tiling {
         _ => 1,
     };
     let subtile_rows = form.rows();
-    Tiling { qk_dim, v_dim: 512, subtile_rows, subtiles: 1, keys: 64, stages, source: Source::Converted, softmax: true }
+    Tiling { qk_dim, v_dim: 512, subtile_rows, subtiles: 1, keys: 64, stages, source: Source::Converted, softmax: true, modifiers: false }
 }
 
 /// What it can do. The clocks are not measured: they are what `cargo xtask bound` counts of shared memory.

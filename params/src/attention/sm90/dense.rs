@@ -16,6 +16,8 @@ pub struct SharedPlan {
     pub keys: u32,
     /// One tile for each sub-tile, through which TMA stores its output. Without room for it, threads store the rows.
     pub output: Option<u32>,
+    /// In the kernels for score modifiers, if there is room: a block of 16-bit bias for each warp's rows.
+    pub bias: Option<u32>,
     /// Barriers and the queue of work.
     pub control: u32,
 }
@@ -30,8 +32,11 @@ impl SharedPlan {
         let end_with_output = end + tile_bytes(rows, tiling.v_dim);
         let (output, control) =
             if end_with_output + CONTROL_BYTES <= SHARED_LIMIT { (Some(end), end_with_output) } else { (None, end) };
+        let end_with_bias = control + tile_bytes(rows, tiling.keys.next_multiple_of(64));
+        let has_bias = tiling.modifiers && end_with_bias + CONTROL_BYTES <= SHARED_LIMIT;
+        let (bias, control) = if has_bias { (Some(control), end_with_bias) } else { (None, control) };
         assert!(control + CONTROL_BYTES <= SHARED_LIMIT);
-        Self { queries: 0, keys, output, control }
+        Self { queries: 0, keys, output, bias, control }
     }
 }
 

@@ -1,8 +1,12 @@
 //! Score modifiers: what turns a dot product into a score. Each has a file here, and one in the kernels.
 
+mod alibi;
+mod bias;
 mod sink_bias;
 mod softcap;
 
+pub use alibi::Alibi;
+pub use bias::Bias;
 pub use sink_bias::SinkBias;
 pub use softcap::Softcap;
 
@@ -19,12 +23,15 @@ pub struct ScoreMod {
     pub key_scale: PerHead,
     pub softcap: Softcap,
     pub sink_bias: SinkBias,
+    pub alibi: Alibi,
+    pub bias: Bias,
 }
 
 impl ScoreMod {
     /// Whether it needs a pass over the scores. A plain scale does not: it rides on a multiplication of the softmax.
     pub fn is_active(&self) -> bool {
         let has_plain_scale = (1e-12..1e12).contains(&self.scale) && !self.key_scale.exists();
-        !has_plain_scale || self.softcap.is_active() || self.sink_bias.is_active()
+        let adds = self.sink_bias.is_active() || self.alibi.is_active() || self.bias.is_active();
+        !has_plain_scale || self.softcap.is_active() || adds
     }
 }

@@ -55,6 +55,7 @@ pub fn find(state: &mut State, call: &impl Call, warp: impl Warp) -> Found {
     let next_start = u64::from(token_tile.wrapping_add(run.token_tiles)) * u64::from(schedule.tile_tokens);
     let has_later = !schedule.is_planned & (next_start < all.tokens.len().into());
     let mut work = call.work(&call.locate(all.nth(schedule, token_tile), warp), head_tile, state.keys, warp);
+    call.narrow(&mut work, state.keys, warp);
     if run.splits > 1 && schedule.may_split() {
         let (split, stride) = (run.splits - 1 - later_splits, schedule.tile_rows(all.queries.len()));
         let count = narrow(schedule, &mut work, run.splits, split);

@@ -20,6 +20,8 @@ pub trait Warp: Memory {
     fn take_turn(self, workspace: &Workspace, counter: u32, last: u32) -> u32;
     /// Stores `tile`, once, as record number `index`, or as the last if the workspace has no such record.
     fn record(self, workspace: &Workspace, index: u32, tile: SplitTile);
+    /// At the start of a loop's body, keeps the assembler from unrolling the loop.
+    fn keep_rolled(self) {}
 }
 
 /// How far a tile scheduler has come.

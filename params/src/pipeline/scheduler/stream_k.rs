@@ -57,6 +57,7 @@ pub fn find(state: &mut State, call: &impl Call, warp: impl Warp) -> Found {
     let (token_tile, round) = if tile == 0 { (0, 0) } else { divide(tile, rounds) };
     let tokens = TokenTile::all(call, at.index, warp).nth(schedule, token_tile);
     let mut work = call.work(&call.locate(tokens, warp), round * columns + column, state.keys, warp);
+    call.narrow(&mut work, state.keys, warp);
 
     // A block belongs to the share that holds its position. Those near either end count as further in, so that no
     // split is too short to pay, and a short tile stays whole.
@@ -111,6 +112,6 @@ fn seek<W: Warp>(state: &mut State, call: &impl Call, warp: W) -> u32 {
 fn costs(call: &impl Call, keys: u32, sequence: u32, warp: impl Warp) -> [u32; 2] {
     let (schedule, all) = (call.schedule(), TokenTile::all(call, sequence, warp));
     let StreamK { tile_cost, least_cost, rounds, .. } = schedule.stream_k;
-    let tile = (tile_cost + StreamK::BLOCK * call.most_blocks(&all, keys, warp)).max(least_cost);
+    let tile = (tile_cost + StreamK::BLOCK * call.most_narrowed_blocks(&all, keys, warp)).max(least_cost);
     [tile, tile.wrapping_mul(all.count(schedule)).wrapping_mul(rounds)]
 }

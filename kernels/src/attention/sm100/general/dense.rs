@@ -12,6 +12,7 @@ use super::source::{KvSource, Masks};
 use crate::kv::cp_async::BlockCopier;
 use crate::kv::dense::KeyPlace;
 use crate::kv::tma::BlockLoader;
+use crate::math::scores;
 use crate::pipeline::work::SharedWork;
 use crate::ptx::warp;
 
@@ -57,8 +58,8 @@ impl KvSource for Dense<'_> {
     }
 
     fn masks(self, work: SharedWork, subtile: u32) -> impl Masks {
-        let unmasked = work.read().view.unmasked_blocks(self.args.schedule.tokens_of_subtile(scheduled(subtile)), KEYS);
-        warp::uniform_span(unmasked)
+        let tokens = self.args.schedule.tokens_of_subtile(scheduled(subtile));
+        warp::uniform_span(scores::unmasked_blocks(self.args, &work.read(), tokens, KEYS))
     }
 }
 

@@ -38,6 +38,14 @@ impl Fragment<1> for Lane {
     fn held_below(column: u32) -> u32 {
         column.saturating_sub(Self::first_key())
     }
+
+    fn first_column() -> u32 {
+        Self::first_key()
+    }
+
+    fn offset(i: usize) -> u32 {
+        i as u32
+    }
 }
 
 impl RowFold<1> for Lane {

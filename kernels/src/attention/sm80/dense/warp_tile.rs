@@ -96,7 +96,9 @@ impl WarpTile {
     fn blocks(&self, args: &Args, work: &Work, pipeline: &Pipeline) -> [Span; 4] {
         let (first, heads) = (self.first_row(), args.schedule.tile_heads);
         let tokens = Span::new(first / heads, (first + PLAN.warp_rows).div_ceil(heads).min(work.tokens));
-        let [unmasked, for_all] = [tokens, Span::new(0, work.tokens)].map(|it| work.view.unmasked_blocks(it, KEYS));
+        let all = Span::new(0, work.tokens);
+        let common = scores::common_keys(args, work, all);
+        let [unmasked, for_all] = [tokens, all].map(|it| work.view.unmasked_blocks(it, common, KEYS));
         let even = pipeline.plain_blocks(work);
         let plain = Span::new(for_all.start.max(even.start), for_all.end.min(even.end));
         let visible = if tokens.is_empty() { Span::default() } else { work.view.blocks(tokens, KEYS) };

@@ -34,7 +34,7 @@ pub fn run(args: &Args, rings: Rings, member: u32) {
         if blocks.is_empty() {
             return;
         }
-        let unmasked = warp::uniform_span(work.view.unmasked_blocks(Span::new(0, work.tokens), KEYS));
+        let unmasked = warp::uniform_span(scores::unmasked_blocks(args, &work, Span::new(0, work.tokens), KEYS));
         let exists = rows().map(|row| row.token < work.tokens);
         let tile = query_tiles.wait();
         let queries = Queries::load(tile.buffer, member, exists);

@@ -4,6 +4,7 @@ use fmha_params::Span;
 use fmha_params::attention::Args;
 
 use super::config::{IS_CONVERTED, KEYS, QueryTile, TILING};
+use crate::math::scores;
 use crate::pipeline::ring::{Consumer, Held};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::warp;
@@ -12,7 +13,7 @@ use crate::ptx::warp;
 const TRIMS: bool = TILING.trims_subtiles();
 
 /// Beside the warps that copy there are no registers for a lazy softmax, and those warps set the speed anyway.
-const HAS_PLAIN_STEPS: bool = TILING.softmax && !IS_CONVERTED;
+const HAS_PLAIN_STEPS: bool = TILING.softmax && !IS_CONVERTED && !TILING.modifiers;
 
 /// What the main loop keeps of a tile.
 pub struct BlockRange {
@@ -50,7 +51,7 @@ impl BlockRange {
         let end_of = |subtile| if TRIMS { work.blocks_end_for(tokens_of(subtile), KEYS) } else { blocks.end };
         // The first sub-tile sees the fewest keys, unless the last has no tokens.
         let [end, common_end] = [end_of(subtile), end_of(0).min(end_of(TILING.subtiles - 1))].map(warp::uniform);
-        let unmasked = warp::uniform_span(work.view.unmasked_blocks(tokens_of(subtile), KEYS));
+        let unmasked = warp::uniform_span(scores::unmasked_blocks(args, &work, tokens_of(subtile), KEYS));
         let may_be_plain = !args.units.has_score_mod & (args.units.rescale_threshold != 0.0);
         let plain = Span::new(unmasked.start, if may_be_plain { unmasked.end.min(end - 1).min(common_end) } else { 0 });
         let plain = if HAS_PLAIN_STEPS { plain } else { Span::default() };

@@ -7,7 +7,7 @@ use fmha_params::attention::Args;
 use fmha_params::kv::tma::Maps;
 
 use super::block_range::BlockRange;
-use super::config::Rings;
+use super::config::{Rings, TILING};
 use super::subtile::SubTile;
 use crate::math::softmax::Rescale;
 
@@ -34,7 +34,10 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
         }
         let mut rescale = Rescale::NONE;
         if range.exists() {
-            rescale = subtile.step(&range, block, has_probs);
+            rescale = match TILING.modifiers {
+                true => subtile.modified_step(&range, block, has_probs),
+                false => subtile.step(&range, block, has_probs),
+            };
         } else if has_probs {
             subtile.drain(left_out);
         }

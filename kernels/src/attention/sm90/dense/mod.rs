@@ -19,6 +19,7 @@ mod block_range;
 mod config;
 mod consumer;
 mod producer;
+mod staged_bias;
 mod subtile;
 
 use fmha_params::attention::Args;

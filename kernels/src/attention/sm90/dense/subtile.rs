@@ -11,6 +11,7 @@ use fmha_params::pipeline::Row;
 
 use super::block_range::BlockRange;
 use super::config::{EPILOGUE, KEYS, KeyTile, PING_PONG, PLAN, QueryTile, Rings, SUBTILES, TILING, ValueTile};
+use super::staged_bias;
 use crate::attention::sm90::mma::{self, InFlight};
 use crate::epilogue::{OutputRow, partial, staged, store_quad};
 use crate::kv::tma::{sharing_ctas, subtile_box};
@@ -24,6 +25,7 @@ use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::{self, Map};
 use crate::ptx::{cta, math, shared, warp};
 
+const LAZY: bool = true;
 const CHANNELS: usize = TILING.v_dim as usize / 2;
 type Scores = [f32; KEYS as usize / 2];
 type Probs = [u32; KEYS as usize / 4];
@@ -86,11 +88,53 @@ impl<'a> SubTile<'a> {
 
     /// Adds the waiting probabilities' share to the output, if it `has_probs`, and computes those of any `block`.
     pub fn step(&mut self, range: &BlockRange, block: u32, has_probs: bool) -> Rescale<2> {
-        let units = &self.args.units;
         let (mut scores, summing) = self.multiply(range.is_common(block), has_probs);
         self.query.release_if(block + 1 == range.end);
-        let at = || Coords::new(Quads, range.work.buffer.read(), block, KEYS, [0, 1].map(|row| self.rows.get(row)));
-        scores::prepare(&mut scores, self.args, !range.unmasked.contains(block), at);
+        scores::prepare(&mut scores, self.args, !range.unmasked.contains(block), || self.coords(range, block));
+        self.softmax_step(scores, summing)
+    }
+
+    /// The same for a plain block, with the same bits.
+    pub fn plain_step(&mut self) -> Rescale<2> {
+        let (scores, summing) = self.multiply(true, true);
+        self.lazy_softmax_step(scores, summing)
+    }
+
+    /// The step of the kernels for score modifiers.
+    pub fn modified_step(&mut self, range: &BlockRange, block: u32, has_probs: bool) -> Rescale<2> {
+        let (args, work) = (self.args, range.work.buffer);
+        let is_first = warp::any(block == work.read().blocks.start);
+        if is_first && staged_bias::takes(args, &work.read(), block) {
+            staged_bias::start(args, &self.coords(range, block), block);
+        }
+        let (mut scores, summing) = self.multiply(true, has_probs);
+        self.query.release_if(block + 1 == range.end);
+        let at = || self.coords(range, block);
+        scores::prepare_with(&mut scores, args, !range.unmasked.contains(block), at, |scores, factor| {
+            let is_staged = staged_bias::takes(args, &work.read(), block);
+            if is_staged {
+                staged_bias::add(args, scores, factor);
+                if staged_bias::takes(args, &work.read(), block + 1) {
+                    staged_bias::start(args, &at(), block + 1);
+                }
+            }
+            is_staged
+        });
+        // Under ALiBi the scores rise from block to block, and a lazy step would mostly be in vain.
+        if LAZY && self.is_settled & !is_first & !args.score_mod.alibi.is_active() {
+            self.lazy_softmax_step(scores, summing)
+        } else {
+            self.softmax_step(scores, summing)
+        }
+    }
+
+    fn coords(&self, range: &BlockRange, block: u32) -> Coords<Quad, 2> {
+        Coords::new(Quads, range.work.buffer.read(), block, KEYS, [0, 1].map(|row| self.rows.get(row)))
+    }
+
+    /// Turns `scores` into the waiting probabilities, as soon as the product that is `summing` has left those.
+    fn softmax_step(&mut self, mut scores: Scores, summing: Summing) -> Rescale<2> {
+        let units = &self.args.units;
         let rescale = if TILING.softmax { self.softmax.observe(&mut scores, units) } else { Rescale::NONE };
         self.is_settled = self.softmax.is_settled(units);
         self.wait_for(summing);
@@ -101,10 +145,9 @@ impl<'a> SubTile<'a> {
         rescale
     }
 
-    /// The same for a plain block, with the same bits.
-    pub fn plain_step(&mut self) -> Rescale<2> {
+    /// The same without a look at the maxima, unless that turns out to be needed.
+    fn lazy_softmax_step(&mut self, mut scores: Scores, summing: Summing) -> Rescale<2> {
         let units = &self.args.units;
-        let (mut scores, summing) = self.multiply(true, true);
         // Without a branch here, the assembler moves the wait ahead of the exponentials.
         let early = if self.is_settled { self.softmax.start_lazily(&scores, units) } else { [0.0; EARLY] };
         self.wait_for(summing);

@@ -10,6 +10,7 @@ use super::config::QK_DIM;
 use super::source::KvSource;
 use super::stage::{Filler, Side, Stage};
 use crate::kv::tma::{BlockLoader, sharing_ctas};
+use crate::math::scores;
 use crate::pipeline::tile::Tile;
 use crate::pipeline::work::SharedWork;
 use crate::ptx::{pdl, warp};
@@ -57,7 +58,7 @@ impl KvSource for Dense<'_> {
     }
 
     fn masks(self, work: SharedWork) -> Span {
-        warp::uniform_span(work.read().view.unmasked_blocks(self.args.schedule.tokens_of_subtile(0), KEYS))
+        warp::uniform_span(scores::unmasked_blocks(self.args, &work.read(), self.args.schedule.tokens_of_subtile(0), KEYS))
     }
 
     fn is_unmasked(self, unmasked: &Span, block: u32, _keys: Stage) -> bool {

@@ -1,0 +1,53 @@
+//! `chunk` and `key_ranges`, which narrow the range of keys that the mask gives each query.
+
+use crate::tensor::{Memory, Rows};
+use crate::{MAX_KEYS, Span};
+
+/// A call's `chunk` and `key_ranges`.
+///
+/// Every field is used as it stands. The assembler would keep a register throughout for what it derives from one.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ranges {
+    /// An `i32` start and stop for each `[outer, token]`, which are not trusted.
+    key_ranges: Rows,
+    /// `2^63 / chunk`, rounded up.
+    inverse: u64,
+    /// The keys in a chunk, or 0.
+    chunk: u32,
+    /// How many of the two the call has.
+    count: u32,
+}
+
+impl Ranges {
+    /// A `chunk` holds at least one key.
+    pub fn new(chunk: Option<u32>, key_ranges: Rows) -> Self {
+        let count = u32::from(chunk.is_some()) + u32::from(key_ranges.exists());
+        let chunk = chunk.map_or(0, |keys| keys.min(MAX_KEYS));
+        Self { key_ranges, inverse: (1u64 << 63).div_ceil(chunk.max(1).into()), chunk, count }
+    }
+
+    /// Whether the call has either.
+    pub fn is_active(&self) -> bool {
+        self.count != 0
+    }
+
+    /// What is left of `keys` for the query at `[outer, token]` of `q`, which stands at `position`.
+    ///
+    /// # Safety
+    /// That query exists.
+    pub unsafe fn narrow(&self, keys: Span, [outer, token]: [u32; 2], position: i32, memory: impl Memory) -> Span {
+        let Span { mut start, mut end } = keys;
+        if self.chunk != 0 {
+            let number = ((u128::from((position as u32) << 1) * u128::from(self.inverse)) >> 64) as u32;
+            start = start.max(number * self.chunk);
+            end = end.min(if position < 0 { 0 } else { (number + 1) * self.chunk });
+        }
+        if self.key_ranges.exists() {
+            // SAFETY: there are two numbers for each query.
+            let own = |side| unsafe { memory.read_clamped(self.key_ranges.at(outer, token, 0), side, u32::MAX) };
+            (start, end) = (start.max(own(0)), end.min(own(1)));
+        }
+        Span::new(start, end)
+    }
+}
