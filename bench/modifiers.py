@@ -16,7 +16,7 @@ import fmha
 from . import peers
 from .batch import Lengths, ints, offsets
 from .dense import Dense
-from .workload import UNMODIFIED, Call, Inputs, Workload
+from .workload import NEIGHBOUR, Call, Inputs, Workload
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Alibi(Dense):
         return super().ours(fmha, x, alibi_slopes=x["slopes"], **options)
 
     def peers(self, x: Inputs) -> dict[str, Call]:
-        return {UNMODIFIED: super().ours(fmha, x)}
+        return {NEIGHBOUR: super().ours(fmha, x)}
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ impl Query {
     /// The slope of ALiBi for one of its heads, or 0.
     pub fn slope(self, problem: &Problem, views: &Views, head: usize) -> f64 {
         let index = [self.sequence, head];
-        views[AlibiSlopes].float_or(0.0, &index[usize::from(problem.alibi_slopes == Some(crate::AlibiSlopes::PerHead))..])
+        views[AlibiSlopes]
+            .float_or(0.0, &index[usize::from(problem.alibi_slopes == Some(crate::AlibiSlopes::PerHead))..])
     }
 
     /// What `bias` adds to its score for one `head` and key `j`.
@@ -37,7 +38,9 @@ impl Query {
         // A dimension of 1 is broadcast.
         let head = head % bias.heads;
         match problem.queries {
-            Queries::Dense { .. } => views[Bias].float(&[self.sequence % bias.batch, head, self.index % bias.queries, j]),
+            Queries::Dense { .. } => {
+                views[Bias].float(&[self.sequence % bias.batch, head, self.index % bias.queries, j])
+            }
             Queries::Ragged { .. } => views[Bias].float(&[head, self.token % bias.queries, j]),
         }
     }

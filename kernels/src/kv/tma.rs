@@ -1,12 +1,12 @@
 //! The loading roles of the kernels that use TMA. Each is one warp.
 
 use fmha_params::attention::{Args, AttentionCall};
-use fmha_params::kv::tma::{KeyMaps, Maps, piece_rows};
+use fmha_params::kv::tma::{KeyMaps, Maps, TensorMap, piece_rows};
 use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
-use fmha_params::pipeline::{Order, Work};
+use fmha_params::pipeline::Work;
 
 use super::dense::KeyPlace;
-use super::prefetch;
+use super::{prefetch, rope};
 use crate::pipeline::ring::{Consumer, Producer};
 use crate::pipeline::scheduler::ThisWarp;
 use crate::pipeline::throttle::Throttle;
@@ -21,13 +21,21 @@ pub fn subtile_box(args: &Args, work: &Work, subtile: u32, slab: u32) -> [u32; 4
     [slab * SLAB_COLUMNS, work.head, work.token + subtile * args.schedule.subtile_tokens, work.q_outer]
 }
 
+/// The map that has that slab of Q, and its coordinates there.
+pub fn query_box(maps: &Maps, args: &Args, work: &Work, subtile: u32, slab: u32) -> (Map, [u32; 4]) {
+    let (map, slab) =
+        if rope::is_apart(args.rope.q) & (slab == rope::SLAB) { (&maps.q_rope, 0) } else { (&maps.q, slab) };
+    (Map::new(map), subtile_box(args, work, subtile, slab))
+}
+
 /// How many CTAs share the loads of K and V, by TMA multicast.
 pub fn sharing_ctas(args: &Args) -> u32 {
-    if crate::VARIANT.family.shares_loads() && args.schedule.order == Order::CtaPairs { 2 } else { 1 }
+    if crate::VARIANT.family.shares_loads() && args.schedule.shares_loads { 2 } else { 1 }
 }
 
 /// Runs the tile scheduler in blocks of `keys`, tells the other roles of each tile, and loads its `subtiles` of Q.
-/// An early warp goes as far as the first tile, and only [`prefetch`]es for it.
+/// An early warp goes as far as the first tile, and only [`prefetch`]es for it. The other may find that tile before
+/// the rings are set up.
 pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     maps: &Maps,
     call: &impl AttentionCall,
@@ -35,19 +43,22 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     subtiles: u32,
     (mut works, mut queries): (Producer<SharedWork>, Producer<Tile<ROWS, DIM>>),
     mut throttle: Option<Throttle>,
-    scheduler_warp: ThisWarp,
+    (scheduler_warp, wait_for_rings): (ThisWarp, impl Fn()),
 ) {
     let args = call.args();
     Map::new(&maps.q).warm();
     if scheduler_warp.is_early && args.schedule.is_planned {
         return;
     }
-    let mut scheduler = scheduler_warp.start(call, keys);
+    let (mut scheduler, mut is_first) = (scheduler_warp.start(call, keys), true);
     loop {
         let work = scheduler.next(call, scheduler_warp);
         if scheduler_warp.is_early {
             prefetch_queries(maps, args, &work, subtiles, Tile::<ROWS, DIM>::SLABS);
             return prefetch::prefetch_keys(maps, args, &work);
+        }
+        if core::mem::take(&mut is_first) {
+            wait_for_rings();
         }
         // Every other role waits for this one, so one wait covers them all.
         pdl::wait();
@@ -77,7 +88,8 @@ pub fn load_queries<const ROWS: u32, const DIM: u32>(
         let (tile, full) = queries.acquire();
         full.expect_if(slab == 0, args.schedule.subtile_tokens * args.schedule.tile_heads * slabs * ROW_BYTES);
         if slab < slabs {
-            Map::new(&maps.q).load(subtile_box(args, work, subtile, slab), tile.slab_row(slab, 0), full, Reuse::Never);
+            let (map, place) = query_box(maps, args, work, subtile, slab);
+            map.load(place, tile.slab_row(slab, 0), full, Reuse::Never);
         }
     }
 }
@@ -85,7 +97,8 @@ pub fn load_queries<const ROWS: u32, const DIM: u32>(
 /// Brings so many `slabs` of those `subtiles` into L2.
 pub fn prefetch_queries(maps: &Maps, args: &Args, work: &Work, subtiles: u32, slabs: u32) {
     if warp::lane() < subtiles * slabs {
-        Map::new(&maps.q).prefetch(subtile_box(args, work, warp::lane() / slabs, warp::lane() % slabs));
+        let (map, place) = query_box(maps, args, work, warp::lane() / slabs, warp::lane() % slabs);
+        map.prefetch(place);
     }
 }
 
@@ -94,6 +107,8 @@ pub fn prefetch_queries(maps: &Maps, args: &Args, work: &Work, subtiles: u32, sl
 pub struct BlockLoader<'a> {
     args: &'a Args,
     maps: &'a KeyMaps,
+    /// Those of K's rotary channels, if they lie apart.
+    rope: &'a KeyMaps,
     /// A probability of zero does not hide a NaN in V, so rows of V that nobody sees must arrive as zeros.
     zeroes_unseen: bool,
     first_slab: u32,
@@ -103,12 +118,12 @@ pub struct BlockLoader<'a> {
 impl<'a> BlockLoader<'a> {
     /// The loader of K, which may be V too.
     pub fn keys(maps: &'a Maps, args: &'a Args, are_values: bool) -> Self {
-        Self { args, maps: &maps.k, zeroes_unseen: are_values, first_slab: 0, throttle: None }
+        Self { args, maps: &maps.k, rope: &maps.v, zeroes_unseen: are_values, first_slab: 0, throttle: None }
     }
 
     /// The loader of V.
     pub fn values(maps: &'a Maps, args: &'a Args) -> Self {
-        Self { args, maps: &maps.v, zeroes_unseen: true, first_slab: 0, throttle: None }
+        Self { args, maps: &maps.v, rope: &maps.v, zeroes_unseen: true, first_slab: 0, throttle: None }
     }
 
     /// The same, for a reader that clears the unseen rows itself. That spares a tile's last block many small copies.
@@ -178,7 +193,24 @@ impl<'a> BlockLoader<'a> {
         block: u32,
         acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
     ) {
-        self.copy_block(work, block, self.find(work, block * KEYS, KEYS), acquire);
+        self.copy_block(work, block, self.find_block::<KEYS>(work, block), acquire);
+    }
+
+    /// Looks up the pages of one block.
+    pub fn find_block<const KEYS: u32>(self, work: &Work, block: u32) -> Runs {
+        self.find(work, block * KEYS, KEYS)
+    }
+
+    /// Starts the copies of a block that has been `found`, whose bytes the caller has announced to `full`.
+    pub fn copy<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        block: u32,
+        found: Runs,
+        tile: Tile<KEYS, DIM>,
+        full: Barrier,
+    ) {
+        self.copy_when(work, block, found, || (tile, full));
     }
 
     /// The runs from key `first` on, for at most `count` keys.
@@ -189,8 +221,22 @@ impl<'a> BlockLoader<'a> {
         Runs { end: first + 32 * run_rows, place }
     }
 
-    /// Usually a lane has at most one of the block's runs, and has it among those `found`.
     fn copy_block<const KEYS: u32, const DIM: u32>(
+        self,
+        work: &Work,
+        block: u32,
+        found: Runs,
+        acquire: impl FnOnce() -> (Tile<KEYS, DIM>, Barrier),
+    ) {
+        self.copy_when(work, block, found, || {
+            let (tile, full) = acquire();
+            full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
+            (tile, full)
+        });
+    }
+
+    /// Usually a lane has at most one of the block's runs, and has it among those `found`.
+    fn copy_when<const KEYS: u32, const DIM: u32>(
         self,
         work: &Work,
         block: u32,
@@ -202,11 +248,10 @@ impl<'a> BlockLoader<'a> {
         let in_pieces = 32 * run_rows < KEYS || self.has_rows_to_zero(work, first, KEYS);
         let row = (found.end - (32 - warp::lane()) * run_rows).wrapping_sub(first);
         let (tile, full) = acquire();
-        full.expect_if(warp::lane() == 0, Tile::<KEYS, DIM>::BYTES);
         if in_pieces {
             self.copy_pieces(work, first, tile, full);
         } else if row < KEYS {
-            self.copy_rows(Map::new(&self.maps.run), found.place, work.kv_head, tile, row, full);
+            self.copy_rows(|maps| &maps.run, found.place, work.kv_head, tile, row, full);
         }
     }
 
@@ -224,8 +269,8 @@ impl<'a> BlockLoader<'a> {
             let start = row & !(height - 1);
             let is_partly_seen = (1..height).contains(&work.seen.overlap(first + start, height));
             if is_partly_seen || row == start {
-                let map = if is_partly_seen { &self.maps.row } else { &self.maps.piece };
-                self.copy_rows(Map::new(map), self.place(work, first + row, 1), work.kv_head, tile, row, full);
+                let height = |maps: &'a KeyMaps| if is_partly_seen { &maps.row } else { &maps.piece };
+                self.copy_rows(height, self.place(work, first + row, 1), work.kv_head, tile, row, full);
             }
             row += 32;
         }
@@ -242,10 +287,10 @@ impl<'a> BlockLoader<'a> {
         self.zeroes_unseen && work.seen.overlap(first, keys) != keys.min(stored.saturating_sub(first))
     }
 
-    /// Copies one box of each slab. The CTAs of a pair take every other slab, for both.
+    /// Copies one box of each slab, of the `height` that is chosen. The CTAs of a pair take every other slab, for both.
     fn copy_rows<const KEYS: u32, const DIM: u32>(
         self,
-        map: Map,
+        height: impl Fn(&'a KeyMaps) -> &'a TensorMap,
         place: KeyPlace,
         head: u32,
         tile: Tile<KEYS, DIM>,
@@ -253,15 +298,23 @@ impl<'a> BlockLoader<'a> {
         full: Barrier,
     ) {
         let (schedule, slabs) = (&self.args.schedule, Tile::<KEYS, DIM>::SLABS);
-        let source = |slab: u32| [(self.first_slab + slab) * SLAB_COLUMNS, place.token, head, place.outer];
+        let source = |slab: u32| {
+            let slab = self.first_slab + slab;
+            let is_rope =
+                rope::is_apart(self.args.rope.k) & (self.first_slab + slabs > rope::SLAB) & (slab == rope::SLAB);
+            let (maps, slab) = if is_rope { (self.rope, 0) } else { (self.maps, slab) };
+            (Map::new(height(maps)), [slab * SLAB_COLUMNS, place.token, head, place.outer])
+        };
+        let reuse = Reuse::of_keys(schedule.reads_keys_once);
         if cfg!(arch = "sm90") && slabs % 2 == 0 && sharing_ctas(self.args) > 1 {
             for slab in (0..slabs / 2).map(|half| 2 * half + cluster::rank()) {
-                map.load_for_pair(source(slab), tile.slab_row(slab, row), full);
+                let (map, from) = source(slab);
+                map.load_for_pair(from, tile.slab_row(slab, row), full, reuse);
             }
         } else {
-            let reuse = Reuse::of_keys(schedule.reads_keys_once);
             for slab in 0..slabs {
-                map.load(source(slab), tile.slab_row(slab, row), full, reuse);
+                let (map, from) = source(slab);
+                map.load(from, tile.slab_row(slab, row), full, reuse);
             }
         }
     }
@@ -269,7 +322,7 @@ impl<'a> BlockLoader<'a> {
 
 /// 32 consecutive runs of keys, of which each lane knows one's place.
 #[derive(Clone, Copy)]
-struct Runs {
+pub struct Runs {
     /// One past their last key.
     end: u32,
     place: KeyPlace,

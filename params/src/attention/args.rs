@@ -1,14 +1,14 @@
 //! The arguments of attention over dense, ragged or paged keys, on every architecture.
 
 use crate::epilogue::Outputs;
-use crate::kv::{Operand, Pages};
+use crate::kv::{Operand, Pages, Rope};
 use crate::math::mask::Mask;
 use crate::math::ranges::Ranges;
 use crate::math::score_mod::ScoreMod;
 use crate::math::softmax::Units;
 use crate::pipeline::{Batch, Call, FEW_QUERIES, Schedule, TokenTile, Warp, Work};
 use crate::tensor::{Memory, Rows};
-use crate::{MAX_KEYS, Span, divide};
+use crate::{MAX_KEYS, Span};
 
 /// The argument of an attention kernel and of the combine kernel that may follow it.
 #[repr(C)]
@@ -25,6 +25,7 @@ pub struct Args {
     pub units: Units,
     pub mask: Mask,
     pub schedule: Schedule,
+    pub rope: Rope,
     pub ranges: Ranges,
 }
 
@@ -120,7 +121,7 @@ impl Call for Args {
             sum: Work::NO_SUM,
             kv_outer: tile.sequence,
             key_offset: stored.start,
-            kv_head: divide(head, self.schedule.group).0,
+            kv_head: self.schedule.by.group.divide(head)[0],
         }
     }
 }

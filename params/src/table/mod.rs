@@ -14,7 +14,17 @@ use crate::kv::Format;
 
 const fn tiles(dims: [u32; 2], subtiles: u32, subtile_rows: u32, keys: u32, stages: u32) -> Tiling {
     let [qk_dim, v_dim] = dims;
-    Tiling { qk_dim, v_dim, subtile_rows, subtiles, keys, stages, source: Source::Direct, softmax: true, modifiers: false }
+    Tiling {
+        qk_dim,
+        v_dim,
+        subtile_rows,
+        subtiles,
+        keys,
+        stages,
+        source: Source::Direct,
+        softmax: true,
+        modifiers: false,
+    }
 }
 
 const fn products(tiling: Tiling) -> Tiling {
@@ -83,10 +93,13 @@ const SM90: &[Family] = &[
     Family::Sm90Dense(tiles([64, 64], 1, 64, 128, 6)),
     Family::Sm90Dense(tiles([64, 64], 2, 64, 128, 4)),
     Family::Sm90Dense(tiles([64, 64], 3, 64, 128, 4)),
+    Family::Sm90Dense(tiles([96, 96], 2, 64, 128, 2)),
+    Family::Sm90Dense(tiles([96, 96], 3, 64, 96, 2)),
     Family::Sm90Dense(tiles([128, 128], 1, 64, 64, 4)),
     Family::Sm90Dense(tiles([128, 128], 2, 64, 128, 2)),
     Family::Sm90Dense(tiles([128, 128], 3, 64, 80, 3)),
     Family::Sm90Dense(tiles([192, 128], 2, 64, 128, 2)),
+    Family::Sm90Dense(tiles([192, 192], 2, 64, 96, 2)),
     Family::Sm90Dense(tiles([256, 256], 1, 64, 64, 3)),
     Family::Sm90Dense(tiles([256, 256], 2, 64, 80, 2)),
     decode(64, 8, 128, 2, Source::Direct),
@@ -97,9 +110,11 @@ const SM90: &[Family] = &[
     decode(128, 16, 128, 3, Source::Fp8),
     decode(128, 32, 128, 3, Source::Fp8),
     Family::Sm90Mla(tiles([512, 512], 1, 64, 64, 3)),
-    Family::Sm90Mla(tiles([576, 512], 1, 64, 64, 2)),
-    Family::Sm90MlaSparse(512),
-    Family::Sm90MlaSparse(576),
+    Family::Sm90Mla(tiles([576, 512], 1, 64, 64, 3)),
+    Family::Sm90Mla(converted(tiles([576, 512], 1, 64, 64, 3))),
+    Family::Sm90MlaSparse(512, false),
+    Family::Sm90MlaSparse(512, true),
+    Family::Sm90MlaSparse(576, false),
     Family::Sm90Dense(products(tiles([128, 128], 2, 64, 128, 2))),
     Family::Sm90Dense(modifiers(tiles([64, 64], 2, 64, 128, 4))),
     Family::Sm90Dense(modifiers(tiles([128, 128], 2, 64, 128, 2))),

@@ -48,10 +48,20 @@ impl Filler<'_> {
         for ([sequence, token], at) in self.tokens() {
             for head in 0..problem.heads {
                 let row = data.row(seed, Q, [first_sequence + sequence, token, head], problem.head_dim);
-                self.image.set(Q, &[&at[..], &[head]].concat(), &row);
+                self.set_row([Q, QRope], &[&at[..], &[head]].concat(), &row);
             }
         }
         self.offsets(CuSeqlensQ, |lengths| lengths.0);
+    }
+
+    /// Writes a row, whose last 64 channels go to `rope` if the problem has that.
+    fn set_row(&mut self, [rows, rope]: [Operand; 2], at: &[usize], row: &[f32]) {
+        if self.image.has(rope) {
+            self.image.set(rows, at, &row[..512]);
+            self.image.set(rope, at, &row[512..]);
+        } else {
+            self.image.set(rows, at, row);
+        }
     }
 
     /// Where each sequence starts in a ragged tensor, which is written to `operand` if the problem has it.
@@ -66,7 +76,7 @@ impl Filler<'_> {
 
     fn keys(&mut self) {
         let Case { problem, ref lengths, .. } = *self.case;
-        for operand in [K, V, ExtraK] {
+        for operand in [K, V, ExtraK, KRope] {
             if self.case.unseen_infinite && self.image.has(operand) && self.image.layout(operand).dtype() != DType::U8 {
                 self.image.fill(operand, |_| f32::INFINITY);
             }
@@ -101,7 +111,9 @@ impl Filler<'_> {
             Selection::Listed { topk, .. } => self.listed(pool, topk, [rows, indices, counts]),
             Selection::Logical { topk, .. } => self.logical(pool, topk, [rows, table, indices, counts]),
             Selection::Window { len, .. } => {
-                let first = |queries, keys: usize| if queries == 0 { keys } else { keys.saturating_sub(queries).saturating_sub(len - 1) };
+                let first = |queries, keys: usize| {
+                    if queries == 0 { keys } else { keys.saturating_sub(queries).saturating_sub(len - 1) }
+                };
                 self.paged([rows, table], pool.format, lengths.map(|&(queries, keys)| first(queries, keys)..keys));
             }
             Selection::Compressed { ratio, .. } => {
@@ -113,7 +125,12 @@ impl Filler<'_> {
     }
 
     /// Deals out shuffled pages. The table's other entries name a page of NaN, or no page.
-    fn paged(&mut self, [rows, table]: [Operand; 2], format: Format, seen: impl Iterator<Item = impl Iterator<Item = usize>>) {
+    fn paged(
+        &mut self,
+        [rows, table]: [Operand; 2],
+        format: Format,
+        seen: impl Iterator<Item = impl Iterator<Item = usize>>,
+    ) {
         let (layout, columns) = (self.image.layout(rows), self.image.layout(table).shape()[1]);
         let (mut rng, page_size) = (rng((self.case.seed, table)), layout.shape()[1]);
         let mut free: Vec<_> = (0..layout.shape()[0] as i32).collect();
@@ -222,7 +239,7 @@ impl Filler<'_> {
             match format {
                 Format::Fp8V4 | Format::Fp8V32 => self.record(rows, format, [at[0], at[1]], &k),
                 _ if format.interleaved().is_some() => self.v41_record(rows, format, [at[0], at[1]], &k),
-                _ => self.image.set(rows, &at, &k),
+                _ => self.set_row([rows, KRope], &at, &k),
             }
             if !problem.k_as_v {
                 let v = data.row(seed, V, [first_sequence + sequence, j, head], problem.v_dim);

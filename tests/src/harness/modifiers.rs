@@ -129,7 +129,8 @@ fn slopes(case: &Case, image: &mut Image) {
     let farthest = case.lengths.iter().map(|&(queries, keys)| queries.max(keys)).max().unwrap_or(0).max(1);
     let (mut rng, steepest) = (rng((case.seed, AlibiSlopes)), (400.0 / farthest as f32).min(0.7));
     for row in image.rows(AlibiSlopes) {
-        let slope = |head: usize| steepest * rng.random_range(-6.0..0.0_f32).exp2() * [1.0, 1.0, 1.0, 0.0, -0.1][head % 5];
+        let slope =
+            |head: usize| steepest * rng.random_range(-6.0..0.0_f32).exp2() * [1.0, 1.0, 1.0, 0.0, -0.1][head % 5];
         image.set(AlibiSlopes, &row, &(0..case.problem.heads).map(slope).collect::<Vec<_>>());
     }
 }

@@ -28,7 +28,11 @@ pub fn register(suite: &mut Suite) {
         suite.cases(&format!("bias_{dtype}"), sources().map(|case| case.bias(dtype, WHOLE, Hidden::Scattered)));
     }
     let broadcast = |one: usize| {
-        Case::dense(&[(9, 75); 2], 4, 64).kv_heads(2).bias(DType::Bf16, [0, 1, 2].map(|at| at != one), Hidden::Scattered)
+        Case::dense(&[(9, 75); 2], 4, 64).kv_heads(2).bias(
+            DType::Bf16,
+            [0, 1, 2].map(|at| at != one),
+            Hidden::Scattered,
+        )
     };
     suite.cases("bias_broadcast", [0, 1, 2].map(broadcast));
     suite.cases("bias_hides_nan_in_every_format", formats().map(|case| case.bias(DType::Bool, WHOLE, Hidden::Columns)));
@@ -63,7 +67,7 @@ fn formats() -> [Case; 6] {
         case(72).dtype(DType::F16).with(|problem| problem.unnormalised(true)),
         case(64).with(|problem| problem.transposed_v(true).sink(true)),
         case(64).with(|problem| problem.transposed_v(true).format(Format::Fp8)),
-        case(576).with(|problem| problem.k_as_v(true)),
+        case(576).with(|problem| problem.k_as_v(true).q_rope(true).k_rope(true)),
         Case::paged(&[(3, 70), (1, 9)], 2, 128, 3).with(|problem| problem.format(Format::Fp8)),
         case(64).with(|problem| problem.splits(2)),
     ]

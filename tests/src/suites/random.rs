@@ -63,6 +63,8 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
     }
     let dtype = draw.pick(&[DType::Bf16, DType::F16]);
     let case = options(draw, case.dtype(dtype));
+    let [q_rope, k_rope] = [(); 2].map(|()| draw.one_in(2) && head_dim == 576);
+    let case = case.with(|problem| problem.q_rope(q_rope).k_rope(k_rope && k_as_v));
     if matches!(mask, Mask::Segmented { .. }) || !draw.one_in(2) { case } else { modifiers(draw, case) }
 }
 
@@ -71,14 +73,22 @@ pub fn modifiers(draw: &mut Draw, mut case: Case) -> Case {
     let most = case.lengths.iter().map(|lengths| lengths.1).max().unwrap_or(0) + 2;
     let [chunk, document] = [(); 2].map(|()| if draw.one_in(2) { draw.magnitude(most) } else { draw.length(1..=most) });
     case.problem.chunk = draw.one_in(3).then_some(chunk);
-    case.problem.alibi_slopes = draw.pick(&[None, None, None, Some(AlibiSlopes::PerHead), Some(AlibiSlopes::PerSequence)]);
+    case.problem.alibi_slopes =
+        draw.pick(&[None, None, None, Some(AlibiSlopes::PerHead), Some(AlibiSlopes::PerSequence)]);
     if draw.one_in(2) {
         use Ranges::*;
-        case = case.key_ranges(draw.pick(&[Documents(document), PaddedDocuments(document), Trimmed, Scattered, Senseless]));
+        case = case.key_ranges(draw.pick(&[
+            Documents(document),
+            PaddedDocuments(document),
+            Trimmed,
+            Scattered,
+            Senseless,
+        ]));
     }
     if draw.one_in(2) {
         let dtype = draw.pick(&[case.problem.dtype, DType::Bool, DType::F32]);
-        let (whole, hidden) = ([(); 3].map(|()| !draw.one_in(3)), [Hidden::Nothing, Hidden::Scattered, Hidden::Columns]);
+        let (whole, hidden) =
+            ([(); 3].map(|()| !draw.one_in(3)), [Hidden::Nothing, Hidden::Scattered, Hidden::Columns]);
         case = case.bias(dtype, whole, draw.pick(&hidden));
         if let (Some(bias), Keys::Ragged { .. } | Keys::Paged { .. }) = (&mut case.problem.bias, case.problem.keys) {
             let aligned = bias.keys.next_multiple_of(16);

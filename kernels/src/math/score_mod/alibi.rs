@@ -13,7 +13,8 @@ pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: us
     at: &Coords<F, ROWS>,
 ) {
     // SAFETY: the plan has checked that there is a slope for every sequence and head.
-    let slopes = at.heads().map(|head| unsafe { global::load_f32(args.score_mod.alibi.slopes.at(at.work.kv_outer, 0, head)) });
+    let slopes =
+        at.heads().map(|head| unsafe { global::load_f32(args.score_mod.alibi.slopes.at(at.work.kv_outer, 0, head)) });
     let first = args.mask.position(at.work.view).saturating_sub((at.first_key::<C>() + F::first_column()) as i32);
     let distances = at.rows.map(|row| (first + row.token as i32) as f32);
     for i in 0..N {

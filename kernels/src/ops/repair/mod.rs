@@ -33,7 +33,8 @@ fn run(args: &Args, repair: &RepairArgs) {
     let mut first = rows.start + 4 * warp::index();
     while first < rows.end {
         let own = first + warp::lane() / 8;
-        let mut spoiled = warp::ballot(is_spoiled(args, divide(own.min(rows.end - 1), repair.heads)) & (own < rows.end));
+        let mut spoiled =
+            warp::ballot(is_spoiled(args, divide(own.min(rows.end - 1), repair.heads)) & (own < rows.end));
         while spoiled != 0 {
             let index = spoiled.trailing_zeros() / 8;
             let (token, head) = divide(first + index, repair.heads);
@@ -88,7 +89,8 @@ fn work_of(args: &Args, token: u32) -> Work {
         count = count.div_ceil(2);
         let later = (sequence + count).min(batch.size - 1);
         // SAFETY: there is an offset for each sequence.
-        sequence = if unsafe { Global.read_clamped(batch.cu_seqlens_q, later, u32::MAX) } <= token { later } else { sequence };
+        sequence =
+            if unsafe { Global.read_clamped(batch.cu_seqlens_q, later, u32::MAX) } <= token { later } else { sequence };
     }
     let queries = batch.queries(sequence, Global);
     let first = token.saturating_sub(queries.start);

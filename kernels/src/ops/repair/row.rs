@@ -3,16 +3,17 @@
 use core::array::from_fn;
 
 use fmha_params::attention::Args;
-use fmha_params::kv::Storage;
+use fmha_params::kv::{Rope, Storage};
 use fmha_params::pipeline::{Row, Work};
+use fmha_params::tensor::Rows;
 
 use crate::epilogue::OutputRow;
 use crate::kv::cp_async::BlockCopier;
 use crate::math::coords::Coords;
+use crate::math::fp8;
 use crate::math::fragment::Fragment;
 use crate::math::scores::{self, Global};
 use crate::math::softmax::RowStats;
-use crate::math::fp8;
 use crate::ptx::{global, math, warp};
 
 /// The keys in a block: one for each lane.
@@ -65,7 +66,9 @@ fn attend(args: &Args, work: &Work, column: u32) -> ([f32; 8], RowStats) {
     for block in blocks.start..blocks.end {
         let score_of = |product: f32| {
             let mut score = [product];
-            scores::prepare(&mut score, args, true, || Coords::new(Lanes, *work, block, KEYS, [Row { token: 0, head: 0 }]));
+            scores::prepare(&mut score, args, true, || {
+                Coords::new(Lanes, *work, block, KEYS, [Row { token: 0, head: 0 }])
+            });
             score[0]
         };
         let is_visible = score_of(0.0) != f32::NEG_INFINITY;
@@ -89,11 +92,18 @@ fn attend(args: &Args, work: &Work, column: u32) -> ([f32; 8], RowStats) {
 }
 
 fn dot_product(args: &Args, work: &Work, key: u32) -> f32 {
-    let query = args.q.at(work.q_outer, work.token, work.head);
-    let (row, mut column, mut sum) = (BlockCopier::<1>::keys(args, 0).key_address(work, key), 0, 0.0);
+    let queries = [args.q, args.rope.q].map(|tensor| tensor.at(work.q_outer, work.token, work.head));
+    let keys = [args.k.rows, args.rope.k].map(|tensor| BlockCopier::<1>::keys(args, 0).key_address(tensor, work, key));
+    let (mut column, mut sum) = (0, 0.0);
     while column < args.k.dim {
-        // SAFETY: both rows have those channels.
-        let [q, k] = unsafe { [eight(query, Storage::Plain, column), eight(row, args.k.storage, column)] };
+        let load = |[row, rotary]: [u64; 2], rope: Rows, storage| {
+            let is_apart = rope.exists() & (column >= Rope::FIRST);
+            // SAFETY: the row has those channels.
+            unsafe {
+                eight(if is_apart { rotary } else { row }, storage, column - if is_apart { Rope::FIRST } else { 0 })
+            }
+        };
+        let [q, k] = [load(queries, args.rope.q, Storage::Plain), load(keys, args.rope.k, args.k.storage)];
         (sum, column) = ((0..8).fold(sum, |sum, i| math::fma(q[i], k[i], sum)), column + 8);
     }
     sum
@@ -103,7 +113,7 @@ fn dot_product(args: &Args, work: &Work, key: u32) -> f32 {
 fn values(args: &Args, work: &Work, key: u32, column: u32) -> [f32; 8] {
     let operand = &args.v;
     let across = |i: usize| operand.rows.at(work.kv_outer, column + i as u32, work.kv_head);
-    let row = || BlockCopier::<1>::values(args, 0).key_address(work, key);
+    let row = || BlockCopier::<1>::values(args, 0).key_address(operand.rows, work, key);
     // SAFETY: V has that key and those channels.
     unsafe {
         match operand.storage {

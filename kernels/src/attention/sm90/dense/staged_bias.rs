@@ -16,7 +16,9 @@ use crate::ptx::{copy, cta, global, math, mma, shared, warp};
 /// Whether the bias of `block` comes this way.
 pub fn takes(args: &Args, work: &Work, block: u32) -> bool {
     let bias = &args.score_mod.bias;
-    PLAN.bias.is_some() && bias.staged_size != 0 && warp::any((block < work.blocks.end) & ((block + 1) * KEYS <= work.seen.end))
+    PLAN.bias.is_some()
+        && bias.staged_size != 0
+        && warp::any((block < work.blocks.end) & ((block + 1) * KEYS <= work.seen.end))
 }
 
 /// Starts the copies for a `block` that it [`takes`], of the tile and the rows that `at` has.
