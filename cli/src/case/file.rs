@@ -20,6 +20,7 @@ pub const INPUTS: &[Operand] = &[
     Q, K, V, Sink, SinkBias, KvLens, PageTable, CuSeqlensQ, CuSeqlensK, KScale, VScale,
     QRope, KRope, PageOffsets, PageIndices, LastPageLens,
     Indices, TopkLens, ExtraK, ExtraIndices, ExtraTopkLens, ExtraPageTable, Positions, RopeTable,
+    KeyRanges, Bias, AlibiSlopes,
 ];
 
 pub struct CaseFile {

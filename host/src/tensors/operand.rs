@@ -96,7 +96,7 @@ operands! {
     Kv "kv",
     /// Their scores.
     Gate "gate",
-    /// What a compressor adds to the scores.
+    /// What attention, or a compressor, adds to the scores.
     Bias "bias",
     /// The rings in which a compressor keeps each sequence's last tokens.
     State "state",
@@ -125,6 +125,10 @@ operands! {
     /// The keys in each sequence's last page.
     #[doc(alias("paged_kv_last_page_len"))]
     LastPageLens "last_page_lens",
+    /// The first key that each query may see, and the one after its last.
+    KeyRanges "key_ranges",
+    /// The slope of ALiBi for each head.
+    AlibiSlopes "alibi_slopes",
 }
 
 impl Operand {

@@ -44,5 +44,5 @@ impl KeyPlace {
 }
 
 fn table_row(args: &Args, work: &Work) -> u64 {
-    args.pages.table + u64::from(work.kv_outer) * args.pages.table_stride
+    args.pages.table + u64::from(work.kv_outer) * args.pages.table_stride + 4 * u64::from(work.key_offset)
 }

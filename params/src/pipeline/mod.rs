@@ -9,7 +9,7 @@ mod work;
 mod workspace;
 
 pub use batch::{Batch, KeyOffsets};
-pub use call::{Call, TokenTile};
+pub use call::{Call, FEW_QUERIES, TokenTile};
 pub use schedule::{Divisors, Order, Row, Run, Schedule, StreamK};
 pub use scheduler::{Progress, TileScheduler, Warp};
 pub use work::Work;
