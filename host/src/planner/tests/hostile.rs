@@ -63,12 +63,12 @@ fn check_work(case: &Case, launch: &Launch, work: &Work) {
     if ![Work::NO_SUM, Work::OUTPUT].contains(&work.sum) {
         launch.assert_has_rows(work.sum, rows);
     }
+    assert!((work.kv_outer as usize) < problem.queries.batch(), "{work:?}");
     if let (Some(entries), Keys::Paged { page_size, .. }) = (problem.page_indices, problem.keys) {
-        assert!(work.kv_outer as usize + (work.seen.end as usize).div_ceil(page_size) <= entries, "{work:?}");
+        assert!(work.key_offset as usize + (work.seen.end as usize).div_ceil(page_size) <= entries, "{work:?}");
         let room = problem.keys.capacity();
         return assert!(work.seen.end <= room && work.blocks.end <= room / launch.keys + 1, "{work:?}");
     }
-    assert!((work.kv_outer as usize) < problem.queries.batch(), "{work:?}");
     if launch.is_sparse {
         for index in [work.blocks.start, work.blocks.end - 1] {
             let block = SparseArgs::block(work, index, launch.keys);
