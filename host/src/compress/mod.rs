@@ -8,7 +8,7 @@ pub use description::Compress;
 use crate::Operand::{Bias, CuSeqlensQ, EntryPool, Gate, Kv, KvLens, PageTable, State, StateSlots};
 use crate::error::require;
 use crate::lowering::{Lowering, Operation, Target, operation_methods};
-use crate::problem::check_format;
+use crate::problem::{check_format, check_page_table};
 use crate::{Arch, DType, Format, Layout, Queries, Result, limits, rows};
 
 impl Compress {
@@ -29,14 +29,8 @@ impl Compress {
             ring_rows >= least,
             format_args!("at ratio {ratio} a ring needs at least {least} rows, not {ring_rows}"),
         )?;
-        require(page_size > 0, "a page must hold at least one key")?;
+        check_page_table(page_size, self.max_pages)?;
         limits::check_product("slots in a pool", self.pages.max(1), page_size, limits::INDEX)?;
-        limits::check_product(
-            "keys in a sequence (page table columns times page size)",
-            self.max_pages,
-            page_size,
-            limits::KEYS,
-        )?;
         limits::check("rings", self.rings, limits::INDEX)?;
         limits::check_product("values in a ring", ring_rows, 2 * self.columns(), limits::INDEX)?;
         limits::check("sequences", self.tokens.batch(), limits::INDEX)?;

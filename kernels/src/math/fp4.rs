@@ -1,9 +1,23 @@
-//! Rounding to e2m1, whose magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Ties go to even codes, and values saturate.
+//! e2m1, whose magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. In rounding to it, ties go to even codes, and values saturate.
 
 use crate::ptx::math;
 
 /// The largest value.
 pub const LARGEST: f32 = 6.0;
+
+/// The e4m3 codes of the eight negative values.
+pub const NEGATIVES: [u32; 2] = [0xBCB8_B080, 0xCCC8_C4C0];
+/// The bits of eight codes that are not their signs.
+pub const MAGNITUDES: u32 = 0x7777_7777;
+
+/// Eight codes in e4m3. `negatives` are [`NEGATIVES`], or the codes of those values times some factor.
+pub fn widen(word: u32, negatives: [u32; 2]) -> [u32; 2] {
+    [0, 16].map(|shift| {
+        // The top bit of a selector makes a permutation give the sign of the byte, which here is 0.
+        let positives = math::permute_bytes([0x4040_4040; 2], word >> shift);
+        math::multiply_add(positives, 2u32.wrapping_neg(), math::permute_bytes(negatives, (word & MAGNITUDES) >> shift))
+    })
+}
 
 /// The nearest value that has a code.
 pub fn nearest(value: f32) -> f32 {

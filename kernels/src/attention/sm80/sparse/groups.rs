@@ -10,6 +10,7 @@ use fmha_params::kv::{Format, Record};
 
 use super::keys::{Columns, KeyBlock};
 use crate::kv::format;
+use crate::math::fp4;
 use crate::math::fp8::{self, UNIT};
 use crate::ptx::{math, shared};
 
@@ -48,7 +49,8 @@ impl Groups {
         let words = places.map(|[key, _]| shared::load(self.scales.of(key)));
         let bytes = places.map(|[_, channel]| ((self.channel + channel) >> self.shift) % 4);
         let (codes, scales): ([[u32; 2]; 4], [u32; 4]) = if self.is_fp4 {
-            let codes = places.map(|[key, channel]| e2m1_to_e4m3(shared::load(self.codes.of(key) + channel / 2)));
+            let codes = places.map(|[key, channel]| shared::load(self.codes.of(key) + channel / 2));
+            let codes = codes.map(|word| fp4::widen(word, fp4::NEGATIVES));
             (codes, from_fn(|i| fp8::dequantise_pair(words[i], [bytes[i]; 2])))
         } else {
             (places.map(|[key, channel]| self.codes.load(key, channel)), from_fn(|i| power(words[i], bytes[i])))
@@ -60,13 +62,4 @@ impl Groups {
 /// The UE8M0 scale in one `byte` of `word`, twice over in bf16. The least is subnormal there, and the largest infinite.
 fn power(word: u32, byte: u32) -> u32 {
     (math::permute_bytes([word, 0], 0x4440 + byte) << 7).max(1 << 6) * 0x1_0001
-}
-
-/// Eight codes, exactly. Each half of a byte selects a magnitude with its low bits, and its top bit makes the second
-/// permutation give 0xFF in place of 0x80.
-fn e2m1_to_e4m3(word: u32) -> [u32; 2] {
-    const MAGNITUDES: [u32; 2] = [0x3C38_3000, 0x4C48_4440];
-    const SIGNS: u32 = 0x8080_8080;
-    [word, word >> 16]
-        .map(|four| math::permute_bytes(MAGNITUDES, four & 0x7777) | math::permute_bytes([SIGNS; 2], four) << 1 & SIGNS)
 }

@@ -6,22 +6,22 @@
 use core::array::from_fn;
 
 use crate::indexer::topk::pipelines::TABLES;
+use crate::math::fp4::{self, MAGNITUDES};
 use crate::math::fp8;
-use crate::ptx::{cta, math, shared, warp};
+use crate::ptx::{cta, shared, warp};
 
 /// The factor of the group with the largest scale, which brings 6 near the top of e4m3.
 pub const GAIN: f32 = 64.0;
 /// The last table, for groups so far below the largest or further, is all zeros.
 const FURTHEST: u32 = 19;
 const NAN_EXPONENT: u32 = 255;
-const MAGNITUDES: u32 = 0x7777_7777;
 
-/// Writes a table of the eight magnitudes for each distance from the largest scale.
+/// Writes a table of the eight negative values for each distance from the largest scale.
 pub fn write_tables() {
     let (distance, is_upper) = (cta::thread() / 2, cta::thread() % 2 == 1);
     let factor = f32::from_bits(GAIN.to_bits() - (distance.min(FURTHEST) << 23));
-    let magnitudes = from_fn(|i| factor * if is_upper { [2.0, 3.0, 4.0, 6.0][i] } else { [0.0, 0.5, 1.0, 1.5][i] });
-    shared::store_if(distance <= FURTHEST, shared::base() + TABLES + 4 * cta::thread(), fp8::narrow(magnitudes));
+    let negatives = from_fn(|i| -factor * if is_upper { [2.0, 3.0, 4.0, 6.0][i] } else { [0.0, 0.5, 1.0, 1.5][i] });
+    shared::store_if(distance <= FURTHEST, shared::base() + TABLES + 4 * cta::thread(), fp8::narrow(negatives));
 }
 
 /// A quad widens a key, each lane the `codes` of one group with its biased `exponent`. Also gives the largest exponent.
@@ -31,15 +31,8 @@ pub fn widen(codes: [u32; 4], exponent: u32) -> ([u32; 8], u32) {
     let own = if counts { exponent } else { 0 };
     let largest = [1, 2].into_iter().fold(own, |largest, mask| largest.max(warp::exchange(largest, mask)));
     let table = shared::load_words(shared::base() + TABLES + 8 * (largest - own).min(FURTHEST));
-    let words = from_fn(|i| {
-        let (word, is_upper) = (codes[i / 2], i % 2 == 1);
-        let magnitudes = math::permute_bytes(table, (word & MAGNITUDES) >> if is_upper { 16 } else { 0 });
-        // The top bit of a byte is the sign of its odd channel, and after a shift that of its even one.
-        let signs =
-            math::permute_bytes([math::multiply_add(word, 16, 0), word], if is_upper { 0x7362 } else { 0x5140 });
-        magnitudes | signs & 0x8080_8080
-    });
-    (words, largest)
+    let words = codes.map(|word| fp4::widen(word, table));
+    (from_fn(|i| words[i / 2][i % 2]), largest)
 }
 
 /// The value of a UE8M0 byte.
