@@ -2,6 +2,7 @@
 
 use fmha_params::kv::{self, Storage};
 use fmha_params::ops::append::AppendArgs;
+use fmha_params::ops::row::Known;
 use fmha_params::ops::row_grid::RowGrid;
 use fmha_params::table::Family;
 
@@ -11,7 +12,7 @@ use crate::lowering::{Lowering, OneLaunch, Operation, Target, operation_methods}
 use crate::problem::{check_dtype, check_format, check_head_dims, check_heads};
 use crate::rows::{self, RowLaunch};
 use crate::setters::setters;
-use crate::tensors::Operands;
+use crate::tensors::{Operands, Tensor};
 use crate::{Arch, DType, Format, Layout, Result, RowTransform, limits};
 
 /// Writes new keys and values into a paged cache or a sparse pool, quantising them to its [`Format`].
@@ -109,10 +110,10 @@ impl Append {
     /// As a launch of the kernel that has the norm, RoPE and the encoders of all records.
     fn lower_rows(&self, target: Target) -> Box<dyn Lowering> {
         let &Self { tokens, kv_heads, head_dim: dim, pages, page_size, format, transform, pow2_scale, .. } = self;
-        let launch = RowLaunch { shape: [1, tokens, kv_heads], dim, transform, cache: rows::slots(pages, page_size) };
-        launch.lower(target, move |tensors| {
-            (tensors[NewK].flat_rows(), rows::in_pool(format, page_size as u32, pow2_scale, &tensors[K]))
-        })
+        let in_pool = move |pool: &_| rows::in_pool(format, page_size as u32, pow2_scale, pool);
+        let (cache, known) = (rows::slots(pages, page_size), in_pool(&Tensor::ABSENT).known(target.arch.into()));
+        let launch = RowLaunch { shape: [1, tokens, kv_heads], dim, transform, cache, by_tokens: known == Some(Known::Window) };
+        launch.lower(target, move |tensors| (tensors[NewK].flat_rows(), in_pool(&tensors[K])))
     }
 }
 

@@ -124,7 +124,7 @@ impl Operation for NormRope {
         let through_fp4 = self.quantise == Some(Quantise::Fp4);
         let pow2_scale = self.pow2_scale || through_fp4;
         let shape = [batch.unwrap_or(1), tokens, heads];
-        let launch = RowLaunch { shape, dim, transform: Some(transform), cache: Default::default() };
+        let launch = RowLaunch { shape, dim, transform: Some(transform), cache: Default::default(), by_tokens: false };
         Ok(launch.lower(target, move |tensors: &Operands| {
             let of =
                 |operand: Operand| if batch.is_some() { tensors[operand].rows() } else { tensors[operand].flat_rows() };

@@ -25,6 +25,8 @@ pub(crate) struct RowLaunch {
     pub transform: Option<RowTransform>,
     /// The slots of the destination, if it is a cache.
     pub cache: Slots,
+    /// Whether a warp steps through tokens, and not heads, as the kernel does for one format.
+    pub by_tokens: bool,
 }
 
 impl RowLaunch {
@@ -34,13 +36,15 @@ impl RowLaunch {
         target: Target,
         ends: impl Fn(&Operands) -> (Rows, Destination) + Send + Sync + 'static,
     ) -> Box<dyn Lowering> {
-        let Self { shape, dim, transform, cache } = self;
+        let Self { shape, dim, transform, cache, by_tokens } = self;
         let [outer, tokens, heads] = shape.map(|size| size as u32);
         let (all_tokens, width) = (outer * tokens, Width::new((dim as u32).min(Format::V32.quantised())));
         // A CTA takes a second step only once the GPU is full.
         let waves = all_tokens * heads / width.rows() / target.slots(Family::NormRope);
         let groups = heads.div_ceil(waves.clamp(1, MOST_STEPS));
-        let (items, steps) = (all_tokens * groups, heads.div_ceil(groups));
+        let (items, steps) =
+            (all_tokens * groups, if by_tokens { (2 * waves + 2).min(MOST_STEPS) } else { heads.div_ceil(groups) });
+        let ctas = items.div_ceil(width.rows() * if by_tokens { steps } else { 1 });
         let [tokens, groups] = [tokens, groups].map(Divisor::new);
         let arguments = move |tensors: &Operands| {
             let (source, destination) = ends(tensors);
@@ -61,6 +65,6 @@ impl RowLaunch {
             }
         };
         let variant = target.variant(Family::NormRope, DType::Bf16);
-        Box::new(OneLaunch { variant, ctas: items.div_ceil(width.rows()), arguments })
+        Box::new(OneLaunch { variant, ctas, arguments })
     }
 }

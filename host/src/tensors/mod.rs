@@ -40,7 +40,7 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
-    const ABSENT: Self = Self { address: 0, strides: [0; MAX_RANK], span: 0 };
+    pub const ABSENT: Self = Self { address: 0, strides: [0; MAX_RANK], span: 0 };
 
     /// As rows of `[outer, token, head]`.
     pub fn rows(&self) -> Rows {

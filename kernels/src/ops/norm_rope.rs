@@ -1,56 +1,68 @@
 //! Normalises, rotates and quantises rows of bf16, into a tensor of their shape or into the slots of a pool.
 //!
-//! The lanes of a row take several heads of one token, which share their angles and their slot. A warp loads its next
-//! 1 KB before it works on the last, so an SM has up to 32 KB in flight. A thread stores only channels that it has loaded
-//! itself, so the destination may be the source.
+//! A warp loads its next 1 KB before it works on the last, so an SM has up to 32 KB in flight. A thread stores only
+//! channels that it has loaded itself, so the destination may be the source.
 
-use fmha_params::kv::{Code, Format, Record, Scale};
+use fmha_params::kv::Format;
 use fmha_params::ops::norm_rope::NormRopeArgs;
-use fmha_params::ops::row::{Destination, Transform, Width};
+use fmha_params::ops::row::{Known, WARPS};
 
 use super::row::{self, Angles, Lane, Place};
 use super::slot_list;
-use crate::ptx::{global, grid, math, pdl};
-
-/// Reading the format at run time takes a fifth of the instructions, and Hopper's memory is fast enough for that to
-/// show. So the formats that take the most rows get copies of [`run`], in which the compiler knows them.
-const HAS_COPIES: bool = cfg!(not(arch = "sm80"));
+use crate::ptx::{global, grid, math, pdl, warp};
 
 crate::entry!(|args: NormRopeArgs| {
     pdl::launch_dependents();
-    let Destination { record, quantised, .. } = args.destination;
-    if HAS_COPIES && quantised > 0 && record.code == Code::E4m3 && record.scale == Scale::Ue8m0 {
-        run(&window_rows(args));
-    } else if HAS_COPIES && quantised > 0 && record == Record::FP8_INDEX {
-        run(&index_rows(args));
-    } else {
-        let through_fp4 = args.destination.through_fp4 && !HAS_COPIES;
-        run(&NormRopeArgs { destination: Destination { through_fp4, ..args.destination }, ..args });
+    let knowing = |format| {
+        let (transform, destination, width) = row::knowing(format, args.transform, args.destination, args.width);
+        NormRopeArgs { transform, destination, width, has_tail: args.has_tail && format.is_none(), ..args }
+    };
+    match args.destination.known(crate::VARIANT.arch) {
+        Some(Known::Window) => by_tokens(&knowing(Some(Known::Window))),
+        Some(Known::Index) => by_heads(&knowing(Some(Known::Index))),
+        None => by_heads(&knowing(None)),
     }
 });
 
-/// The same arguments, for an append to records of 584 or 528 bytes.
-fn window_rows(args: NormRopeArgs) -> NormRopeArgs {
-    let record = Record { group: args.destination.record.group, ..Record::V4 };
-    NormRopeArgs {
-        transform: Transform { hadamard: false, ..args.transform },
-        destination: Destination { record, pow2_scale: true, through_fp4: false, is_aligned: true, ..args.destination },
-        width: Width::new(record.channels),
-        heads: 1,
-        steps: 1,
-        has_tail: false,
-        ..args
+/// A warp appends `steps` tokens of one head. A lane first finds the slot and the position of each.
+fn by_tokens(args: &NormRopeArgs) {
+    let lane = Lane::new(args.width);
+    let first = (grid::cta() * WARPS + warp::index()) * args.steps;
+    let (token, count) = (first + warp::lane(), args.items.saturating_sub(first).min(args.steps));
+    let (is_item, mut source) = (warp::lane() < count, args.source.at(0, first, 0));
+    pdl::wait();
+
+    // SAFETY: the plan has checked that every token has a row, a slot and, if there are any, a position.
+    let (position, mut next, slot) = unsafe {
+        let position = global::load_or(is_item & (args.positions != 0), args.positions + 4 * u64::from(token), 0);
+        (position, load(lane, count > 0, source), slot_list::load(args.slots, is_item, token))
+    };
+    row::prefetch_weight(&args.transform, lane);
+    let mut angles = Angles::load(&args.transform, lane, warp::from_lane(position, 0));
+    for half in [0, 128] {
+        global::prefetch_if(is_item & (warp::lane() > 0) & (args.positions != 0), args.transform.angles(position) + half);
+    }
+    let mut step = 0;
+    while step < count {
+        let (mut pairs, slot) = (next, warp::from_lane(slot, step));
+        (step, source) = (step + 1, source + args.source.strides[1]);
+        // SAFETY: the source has this token.
+        next = unsafe { load(lane, step < count, source) };
+        if args.transform.table != 0 {
+            pairs = row::transform(&args.transform, lane, angles, pairs.map(|chunk| math::unpack_all(&chunk)));
+        }
+        if step < count {
+            angles = Angles::load(&args.transform, lane, warp::from_lane(position, step));
+        }
+        let [page, row] = args.cache.page_size.divide(slot);
+        let place = Place::of(&args.destination, [page, row, 0]);
+        // SAFETY: the slot is one of the pool's.
+        unsafe { row::store(&args.destination, lane, slot < args.cache.count, place, pairs) };
     }
 }
 
-/// The same arguments, for the indexer's quantised queries, or its keys of 132 bytes.
-fn index_rows(args: NormRopeArgs) -> NormRopeArgs {
-    let record = Record::FP8_INDEX;
-    let destination = Destination { record, quantised: record.channels, ..args.destination };
-    NormRopeArgs { destination, width: Width::new(record.channels), has_tail: false, ..args }
-}
-
-fn run(args: &NormRopeArgs) {
+/// The lanes of a row take `steps` heads of one token, which share their angles and their slot.
+fn by_heads(args: &NormRopeArgs) {
     let lane = Lane::new(args.width);
     let item = grid::cta() * args.width.rows() + lane.row;
     let [token, mut head] = if args.heads == 1 { [item, 0] } else { args.groups.divide(item) };

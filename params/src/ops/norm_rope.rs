@@ -31,7 +31,7 @@ pub struct NormRopeArgs {
     pub tokens: Divisor,
     /// Channels in a row.
     pub width: Width,
-    /// The most heads in a group.
+    /// The most heads in a group. For [`Known::Window`](super::row::Known::Window), the tokens of a warp: at most 32.
     pub steps: u32,
     /// Whether 64 more channels follow, which go unchanged to a record of [`Format::V32`](crate::kv::Format::V32).
     pub has_tail: bool,

@@ -1,7 +1,8 @@
 //! What the kernels that normalise, rotate and quantise rows share: `norm_rope`, and the second half of `compress`.
 
 use crate::Divisor;
-use crate::kv::Record;
+use crate::arch::Arch;
+use crate::kv::{Code, Record, Scale};
 use crate::tensor::Rows;
 
 /// Threads in a CTA.
@@ -83,6 +84,26 @@ pub struct Destination {
     pub through_fp4: bool,
     /// Whether every row's codes are aligned to 8 bytes. Pages of index keys may be aligned to a word only.
     pub is_aligned: bool,
+}
+
+/// The formats for which the kernels have code of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Known {
+    /// Records of 584 or 528 bytes.
+    Window,
+    /// The indexer's quantised queries, or its keys of 132 bytes.
+    Index,
+}
+
+impl Destination {
+    /// Its format, if the kernels of `arch` have code for just that.
+    pub fn known(&self, arch: Arch) -> Option<Known> {
+        match self.record {
+            _ if arch == Arch::Sm80 || self.quantised == 0 => None,
+            Record { code: Code::E4m3, scale: Scale::Ue8m0, .. } => Some(Known::Window),
+            record => (record == Record::FP8_INDEX).then_some(Known::Index),
+        }
+    }
 }
 
 /// The slots of a paged cache.

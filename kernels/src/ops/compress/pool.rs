@@ -54,6 +54,9 @@ fn compute(args: &CompressArgs, room: u32, member: u32) {
     if exists {
         // The next kernel finds both lines of the angles in L2.
         global::prefetch_if((member == 0) & (warp::lane() < 2), args.transform.angles(entry << bits) + u64::from(128 * warp::lane()));
+        // And the weight.
+        let line = 32 * cta::thread();
+        global::prefetch_if((grid::cta() == 0) & (args.transform.weight != 0) & (line < args.width.dim()), args.transform.weight + 4 * u64::from(line));
         pool(args, index, sequence, entry, member, args.pooled + u64::from(room) * u64::from(4 * args.width.dim()));
     }
     let slot = if page < args.pages { page * args.cache.page_size.value() + row } else { NO_SLOT };
