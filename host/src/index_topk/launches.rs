@@ -2,7 +2,7 @@
 
 use fmha_params::Divisor;
 use fmha_params::arch::Arch;
-use fmha_params::indexer::{IndexArgs, KeyFormat, Keys, Lists, Shape, Sizes, Splitting, Tiles};
+use fmha_params::indexer::{BLOCK, IndexArgs, KeyFormat, Keys, Lists, Shape, Sizes, Splitting, Tiles};
 use fmha_params::kv::tma::{TensorMap, run_rows};
 use fmha_params::pipeline::Batch;
 use fmha_params::pipeline::layout::SLAB_COLUMNS;
@@ -48,14 +48,17 @@ impl Launches {
         let rows = sizes.rows.value();
         let tiles = Tiles::new(batch, queries.are_ragged(), rows, ratio, topk);
 
+        let of_one = Lists::new(1, rows, topk);
         let (splitting, ctas) = match index.splits.map(saturate).filter(|_| tiles.count > 0) {
             Some(splits @ 2..) if tiles.can_be_split() => (Splitting::Always, tiles.count.saturating_mul(splits)),
-            None if tiles.can_be_split() && tiles.may_gain_from_splitting(target.sm_count) => {
+            None if tiles.can_be_split()
+                && tiles.may_gain_from_splitting(Divisor::new(target.sm_count), of_one.short) =>
+            {
                 (Splitting::IfFaster, target.sm_count)
             }
             _ => (Splitting::Never, tiles.count.clamp(1, target.sm_count)),
         };
-        let most_ctas = (WORKSPACE_LIMIT / Lists::new(1, rows, topk).bytes()) as u32;
+        let most_ctas = (WORKSPACE_LIMIT / of_one.bytes()) as u32;
         let variants = [Family::IndexTopk(shape), Family::IndexMerge].map(|family| target.variant(family, DType::Bf16));
         let lists = Lists::new(ctas.min(most_ctas), rows, topk);
         Self { index: *index, shape, variants, sizes, tiles, lists, splitting }
@@ -72,8 +75,9 @@ impl Launches {
             if index.queries.are_ragged() { tensors[operand].flat_rows() } else { tensors[operand].rows() }
         });
         let (keys, lists) = (self.keys(tensors), Lists { address: tensors[Workspace].address, ..lists });
+        let ctas = Divisor::new(lists.ctas);
         let (heads, has_bf16_weights) = (index.heads as u32, index.weights_dtype == DType::Bf16);
-        IndexArgs { q, weights, q_scale, out, keys, tiles, lists, sizes, splitting, heads, has_bf16_weights }
+        IndexArgs { q, weights, q_scale, out, keys, tiles, lists, sizes, splitting, ctas, heads, has_bf16_weights }
     }
 
     fn keys(&self, tensors: &Operands) -> Keys {
@@ -85,22 +89,28 @@ impl Launches {
             Some(page) => (rows(0, page.data_stride.into()), rows(page.first_scales, page.scale_stride.into())),
             None => (rows(0, pool.strides[1]), pool),
         };
+        let is_aligned = (pool.address | page_stride).is_multiple_of(16);
+        let run = |most| run_rows(most, if self.index.is_paged() { page_size } else { 0 });
+        // A warp looks up all runs of a block at once, and the scales of four keys are the least that TMA copies.
+        let suits_tma = run(BLOCK) >= 4 && (self.shape.format == KeyFormat::Bf16 || page_size.is_multiple_of(4));
+        let in_bulk = self.shape.arch != Arch::Sm80 && is_aligned && data.exists() && suits_tma;
         Keys {
             data,
             scales,
             table: tensors[PageTable].rows(),
             pages,
             page_size: Divisor::new(page_size.max(1)),
-            run_log2: run_rows(32, if self.index.is_paged() { page_size } else { 0 }).ilog2(),
-            is_aligned: (pool.address | page_stride).is_multiple_of(16),
+            run_log2: run(if in_bulk { BLOCK } else { 32 }).ilog2(),
+            is_aligned,
+            in_bulk,
             are_read_once: self.index.queries.max_len() <= self.sizes.rows.value() as usize,
         }
     }
 
     /// The keys as `[channel, row, 1, page]`, where the kernel will use TMA's boxes.
     fn map(&self, queue: &Queue, keys: &Keys) -> Result<TensorMap> {
-        let Shape { arch, format } = self.shape;
-        if arch == Arch::Sm80 || format == KeyFormat::Fp4 || !keys.has_map() {
+        let format = self.shape.format;
+        if format == KeyFormat::Fp4 || !keys.in_bulk {
             return Ok(TensorMap([0; 128]));
         }
         let [page_stride, row_stride, _] = keys.data.strides;

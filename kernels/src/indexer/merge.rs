@@ -1,14 +1,14 @@
-//! Selects among the lists that the parts of a split row have left. A CTA takes one row.
+//! Selects among what the parts of a split row have left in the workspace. A CTA takes one row.
 //!
-//! The lists follow each other in the order of the keys, so they are one more stream. If there are many, the best `topk`
-//! *chunks* are selected first, by their maxima. No other chunk holds a chosen key, since each of those has a better one.
-
-use core::array::from_fn;
+//! The parts follow each other in the order of the keys. If they hold many scores, the best `topk` *chunks* are selected
+//! first, by their maxima. No other chunk holds a chosen key, since each of those has a better one. Every pass reads the
+//! scores again, and all but the first find them in L1.
 
 use fmha_params::divide;
-use fmha_params::indexer::{IndexArgs, Lists, MergePlan, Split};
+use fmha_params::indexer::{BLOCK, IndexArgs, Lists, MergePlan, Split};
 
-use super::selection::{Candidates, Selection};
+use super::packing::{Packing, SPAN};
+use super::radix::{Histogram, Scores};
 use super::team::Team;
 use crate::ptx::{global, grid, pdl, shared, warp};
 
@@ -19,76 +19,94 @@ crate::named_barriers! {
 
 crate::entry!(|args: IndexArgs| {
     pdl::launch_dependents();
+    let (lists, topk, base) = (args.lists, args.tiles.topk, shared::base());
+    let (cta, row) = divide(grid::cta(), lists.rows);
+    let mut team = Team::new(TEAM, base + MergePlan::EXCHANGE, warp::index(), MergePlan::WARPS);
+    let (histogram, [scores, maxima, indices]) = (Histogram::new(&team, base), lists.of(cta, row));
+    team.sync();
     pdl::wait();
-    let (cta, row) = divide(grid::cta(), args.lists.rows);
     // SAFETY: each CTA of the kernel before has written one.
-    let split: Split = unsafe { global::load_as(args.lists.split(cta)) };
-    if row < warp::uniform(split.rows) {
-        let chunks = warp::uniform(split.parts) * args.lists.chunks.value();
-        let selection = select(&Parts { lists: args.lists, cta, row }, chunks, args.tiles.topk);
-        // SAFETY: the tile has this row.
-        unsafe { selection.write(args.out.at(split.sequence, split.token + row, 0), 0) };
+    let split: Split = unsafe { global::load_as(lists.split(cta)) };
+    if row >= warp::uniform(split.rows) {
+        return;
+    }
+    let len = warp::uniform(split.len);
+    let mut takes_maxima = len / Lists::CHUNK > (2 * topk).max(SPAN);
+    let (address, len) = if takes_maxima { (maxima, len / Lists::CHUNK) } else { (scores, len) };
+    let (mut source, mut threshold) = (Source { address, len, is_listed: false }, 0);
+    let chosen = loop {
+        threshold = histogram.threshold(&mut team, &source, [threshold, u32::MAX], topk, 0);
+        let count =
+            list(&mut team, &source, threshold, if takes_maxima { MergePlan::CHUNKS } else { MergePlan::CHOSEN });
+        if !takes_maxima {
+            break count;
+        }
+        (source, takes_maxima) = (Source { address: scores, len: count * Lists::CHUNK, is_listed: true }, false);
+    };
+
+    let (out, mut first) = (args.out.at(split.sequence, split.token + row, 0), 0);
+    while first < topk {
+        let place = first + team.thread();
+        let (exists, listed) = (place < chosen, shared::load(base + MergePlan::CHOSEN + 4 * place));
+        let entry = source.entry(exists, listed);
+        // SAFETY: the row's lists have this entry, and the tile has this row.
+        unsafe {
+            let index = global::load_or(exists & (split.has_indices != 0), indices + 4 * u64::from(entry), entry);
+            global::store_if(place < topk, out + 4 * u64::from(place), [if exists { index } else { u32::MAX }]);
+        }
+        first += team.threads();
     }
 });
 
-fn select(parts: &Parts, mut chunks: u32, topk: u32) -> Selection {
-    let (base, team) =
-        (shared::base(), Team::new(TEAM, shared::base() + MergePlan::EXCHANGE, warp::index(), MergePlan::WARPS));
-    let mut selection = Selection::new(team, topk, base, MergePlan::CAPACITY, base + MergePlan::HISTOGRAM);
-    let (step, own) = (selection.step(), 4 * selection.team.thread());
-    let has_many = chunks > topk.max(MergePlan::CAPACITY / Lists::CHUNK);
-    let mut takes_maxima = has_many;
-    loop {
-        let len = if takes_maxima { chunks } else { chunks * Lists::CHUNK };
-        let fetch = |step_number: u32| {
-            let place = step_number * step + own;
-            if takes_maxima {
-                return parts.maxima(place < len, place);
-            }
-            let listed = shared::load(base + MergePlan::CHUNKS + 4 * (place / Lists::CHUNK).min(topk - 1));
-            parts.keys(place < len, if has_many { listed } else { place / Lists::CHUNK }, place % Lists::CHUNK)
+/// Lists at `offset` in shared memory the places of the scores that reach `threshold`, and returns their count.
+fn list(team: &mut Team, source: &Source, threshold: u32, offset: u32) -> u32 {
+    let (mut first, mut count) = (0, 0);
+    while first < source.len {
+        let start = first + SPAN * team.warp;
+        let packing = match start < source.len {
+            true => Packing::new(team, source.words(team, start), threshold - 1),
+            false => Packing::default(),
         };
-        let mut ahead = fetch(0);
-        // The best key of a chosen chunk may equal the threshold.
-        let threshold = selection.threshold.saturating_sub(1);
-        selection.select(threshold, len.div_ceil(step), |step| core::mem::replace(&mut ahead, fetch(step + 1)));
-        if !takes_maxima {
-            return selection;
-        }
-        shared::store_words_if(true, base + MergePlan::CHUNKS + 4 * own, selection.candidates(0).indices);
-        selection.team.sync();
-        (chunks, takes_maxima) = (selection.count, false);
+        let ([before, total], own) = (team.sums(packing.count()), start + 4 * team.lane);
+        packing.store(shared::base() + offset + 4 * (count + before), |block, key, is_kept, word| {
+            shared::store_if(is_kept, word, own + BLOCK * block as u32 + key as u32);
+        });
+        count += total;
+        first += SPAN * team.warps;
+    }
+    team.sync();
+    count
+}
+
+/// An array of the row's lists, or those of its chunks that are listed at [`MergePlan::CHUNKS`].
+struct Source {
+    address: u64,
+    /// A multiple of 4.
+    len: u32,
+    is_listed: bool,
+}
+
+impl Source {
+    /// Where the score at `place` lies in the array, if it `exists`.
+    fn entry(&self, exists: bool, place: u32) -> u32 {
+        let listed = shared::base() + MergePlan::CHUNKS + place / Lists::CHUNK * 4;
+        shared::load_or(exists & self.is_listed, listed, place / Lists::CHUNK) * Lists::CHUNK + place % Lists::CHUNK
     }
 }
 
-/// The lists of one row of the tile that starts in `cta`. Their chunks are numbered through.
-struct Parts {
-    lists: Lists,
-    cta: u32,
-    row: u32,
-}
-
-impl Parts {
-    /// The maxima of four chunks from `chunk` on, if they `exist`.
-    fn maxima(&self, exist: bool, chunk: u32) -> Candidates {
-        let ([.., maxima], within) = self.list(chunk);
-        // SAFETY: the chunks lie in one list of the workspace.
-        let scores = unsafe { global::load_or_zeros(exist, maxima + 4 * u64::from(within)) };
-        Candidates { scores, indices: from_fn(|i| chunk + i as u32) }
+impl Scores for Source {
+    fn len(&self) -> u32 {
+        self.len
     }
 
-    /// Four keys of a chunk from `first` on, if they `exist`.
-    fn keys(&self, exist: bool, chunk: u32, first: u32) -> Candidates {
-        let ([scores, indices, _], within) = self.list(chunk);
-        let offset = 4 * u64::from(within * Lists::CHUNK + first);
-        // SAFETY: likewise.
-        let [scores, indices] = [scores, indices].map(|array| unsafe { global::load_or_zeros(exist, array + offset) });
-        Candidates { scores, indices }
+    fn four(&self, place: u32) -> [u32; 4] {
+        let exists = place < self.len;
+        // SAFETY: the array has these entries.
+        unsafe { global::load_or_zeros(exists, self.address + 4 * u64::from(self.entry(exists, place))) }
     }
 
-    /// The arrays of the list that holds `chunk`, and its number there.
-    fn list(&self, chunk: u32) -> ([u64; 3], u32) {
-        let [part, within] = self.lists.chunks.divide(chunk);
-        (self.lists.of(self.lists.number(self.cta + part, part == 0), self.row), within)
+    fn clear_if(&self, condition: bool, place: u32) {
+        // SAFETY: likewise, and no other CTA uses it.
+        unsafe { global::store_if(condition, self.address + 4 * u64::from(self.entry(condition, place)), [0]) }
     }
 }

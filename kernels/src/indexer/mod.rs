@@ -4,7 +4,8 @@
 
 #[cfg(family = "index_merge")]
 mod merge;
-mod selection;
+mod packing;
+mod radix;
 mod team;
 #[cfg(family = "index_topk")]
 mod topk;

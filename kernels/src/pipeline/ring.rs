@@ -105,6 +105,14 @@ impl<T: Shared> Producer<T> {
         self.0.advance();
     }
 
+    /// Leaves so many stages, at most all, to other producers.
+    pub fn skip_over(&mut self, count: u32) {
+        let Cursor { ring, stage, parity } = &mut self.0;
+        let wraps = *stage + count >= ring.stages;
+        *stage = *stage + count - if wraps { ring.stages } else { 0 };
+        *parity ^= u32::from(wraps);
+    }
+
     /// Waits until every stage has been given back. A CTA must not exit while another may still do that.
     pub fn drain(mut self) {
         for _ in 0..self.0.ring.stages {

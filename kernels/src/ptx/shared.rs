@@ -23,6 +23,14 @@ pub fn load(address: u32) -> u32 {
     word
 }
 
+/// Loads one word in the lanes with `condition`. The others get `otherwise`.
+pub fn load_or(condition: bool, address: u32, otherwise: u32) -> u32 {
+    let mut word = otherwise;
+    // SAFETY: no Rust reference points into shared memory.
+    unsafe { only_if!(condition, "ld.shared.b32 {1}, [{2}];", inout(reg32) word, in(reg32) address) };
+    word
+}
+
 /// Stores one word in the lanes with `condition`.
 pub fn store_if(condition: bool, address: u32, word: u32) {
     // SAFETY: no Rust reference points into shared memory.

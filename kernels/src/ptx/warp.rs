@@ -32,6 +32,14 @@ pub fn from_lane(value: u32, source: u32) -> u32 {
     collective!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", in(reg32) value, in(reg32) source)
 }
 
+/// The `value` of the lane that is `distance` before this one, or 0 if there is none.
+pub fn from_below_or_zero(value: u32, distance: u32) -> u32 {
+    collective!(
+        "{{ .reg .pred p; .reg .b32 v; shfl.sync.up.b32 v|p, {1}, {2}, 0, -1; selp.u32 {0}, v, 0, p; }}",
+        in(reg32) value, in(reg32) distance
+    )
+}
+
 /// [`from_lane`] for a global address.
 pub fn address_from_lane(address: u64, source: u32) -> u64 {
     address_from_neighbour::<32>(address, source)

@@ -3,12 +3,14 @@
 //! A *row* here is a query token with all its heads, and a *tile* up to four rows of one sequence.
 
 mod args;
+mod lists;
 mod schedule;
 mod shape;
 
-pub use args::{IndexArgs, Keys, Lists, Split};
+pub use args::{IndexArgs, Keys};
+pub use lists::{Lists, Part, Split};
 pub use schedule::{Splitting, Tiles, Walk, Work};
-pub use shape::{KeyFormat, MergePlan, Shape, SharedPlan, Sizes};
+pub use shape::{KeyFormat, MergePlan, Shape, SharedPlan, Sizes, blocks_at_once};
 
 /// The channels of a query's head, and of a key.
 pub const DIM: u32 = 128;
@@ -20,9 +22,9 @@ pub const MAX_TOPK: u32 = 2048;
 pub const BLOCK: u32 = 128;
 /// The warps that select, among which a tile's rows are dealt.
 pub const SELECTORS: u32 = 4;
-/// The bins of a histogram of scores.
+/// The bins that each warp of a team adds to its histogram of scores.
 pub const BINS: u32 = 256;
-/// Its room, with one more bin for the scores that are not counted.
+/// Their room, with some for the scores that are not counted, and for the result of a pass.
 pub const HISTOGRAM_BYTES: u32 = 4 * BINS + EXCHANGE_BYTES;
 /// The room through which up to 16 warps exchange a word each, twice over.
 pub const EXCHANGE_BYTES: u32 = 128;

@@ -11,8 +11,8 @@ use crate::{Divisor, Span};
 const TILE_COST: u32 = 3;
 /// What splitting takes beside its blocks: a second selection, and the merge.
 const SPLIT_COST: u32 = 16;
-/// The same where each part keeps all its keys, so that only the merge selects.
-const SHORT_SPLIT_COST: u32 = 6;
+/// The same where the parts are short, so that only the merge selects.
+const SHORT_SPLIT_COST: u32 = 4;
 
 /// The tiles of a call. Those of a ragged batch are numbered with gaps, so that no table of them is needed.
 #[repr(C)]
@@ -32,7 +32,7 @@ pub struct Tiles {
 
 /// Some blocks of a tile.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Work {
     /// Its sequence.
     pub sequence: u32,
@@ -40,20 +40,17 @@ pub struct Work {
     pub token: u32,
     /// Its rows; 0 ends the CTA's work.
     pub rows: u32,
-    /// The list of the workspace that takes its result, or [`WHOLE`](Self::WHOLE).
-    pub list: u32,
-    /// The tokens of the sequence.
-    pub kv_len: u32,
-    /// How many of those follow its first row.
-    pub later: u32,
+    /// The tokens of the sequence up to and including its first row. Senseless lengths can make it negative.
+    pub tokens: i32,
+    /// If the tile is split, the share of each CTA, and else 0.
+    pub share: u32,
+    /// If it is split, where it starts when the tiles are laid end to end.
+    pub start: u32,
     /// Empty if no row sees more than `topk` keys: they are then all chosen, and need no scores.
     pub blocks: Span,
 }
 
 impl Work {
-    /// The `list` of a tile that is not split.
-    pub const WHOLE: u32 = u32::MAX;
-
     /// Its length when the tiles are laid end to end.
     pub fn cost(&self) -> u32 {
         if self.rows == 0 { 0 } else { self.blocks.len() + TILE_COST }
@@ -74,22 +71,27 @@ impl Tiles {
     }
 
     /// Whether splitting among `ctas` may be worth its launch: the rows may be long, or they are few.
-    pub fn may_gain_from_splitting(&self, ctas: u32) -> bool {
+    pub fn may_gain_from_splitting(&self, ctas: Divisor, short: u32) -> bool {
         let blocks = self.batch.kv_tokens.div_ceil(BLOCK);
         let [total, most] = [self.count, 1].map(|tiles| tiles * (blocks + TILE_COST));
         self.batch.kv_tokens > self.topk
-            && (blocks > SPLIT_COST || Splitting::IfFaster.share(self, ctas, total, most) > 0)
+            && (blocks > SPLIT_COST || Splitting::IfFaster.share(self, ctas, short, [total, most]) > 0)
     }
 
-    /// Whether the costs of all tiles are sure to add up to less than 2^31.
+    /// Whether the costs of all tiles are sure to add up to less than 2^30.
     pub fn can_be_split(&self) -> bool {
-        u64::from(self.count) * u64::from(self.batch.kv_tokens.div_ceil(BLOCK) + TILE_COST) < 1 << 31
+        u64::from(self.count) * u64::from(self.batch.kv_tokens.div_ceil(BLOCK) + TILE_COST) < 1 << 30
     }
 
     /// The keys that `row` of a tile sees.
     pub fn visible(&self, work: &Work, row: u32) -> u32 {
-        let [keys, _] = self.ratio.divide(work.kv_len.saturating_sub(work.later.wrapping_sub(row)));
+        let [keys, _] = self.ratio.divide(work.tokens.wrapping_add_unsigned(row).max(0) as u32);
         if row < work.rows { keys.min(self.batch.kv_tokens) } else { 0 }
+    }
+
+    /// The keys that its last row sees.
+    pub fn keys(&self, work: &Work) -> u32 {
+        self.visible(work, work.rows.wrapping_sub(1))
     }
 
     /// The whole of tile `number`, which is below the count. It may have no rows.
@@ -102,9 +104,9 @@ impl Tiles {
         let left = queries.len().saturating_sub(first);
         // SAFETY: there is a length for each sequence.
         let kv_len = unsafe { memory.read_clamped(self.batch.kv_lens, sequence, i32::MAX as u32) };
-        let (token, rows, later) = (queries.start + first, left.min(self.rows.value()), left.wrapping_sub(1));
-        let work = Work { sequence, token, rows, list: Work::WHOLE, kv_len, later, blocks: Span::default() };
-        let keys = self.visible(&work, rows.wrapping_sub(1));
+        let (token, rows) = (queries.start + first, left.min(self.rows.value()));
+        let work = Work { sequence, token, rows, tokens: (kv_len + 1).wrapping_sub(left) as i32, ..Work::default() };
+        let keys = self.keys(&work);
         Work { blocks: Span::new(0, if keys > self.topk { keys.div_ceil(BLOCK) } else { 0 }), ..work }
     }
 
@@ -139,16 +141,15 @@ pub enum Splitting {
 
 impl Splitting {
     /// The share of each of `ctas`, or 0 to deal the tiles whole. The tiles cost `total`, and none more than `most`.
-    pub fn share(self, tiles: &Tiles, ctas: u32, total: u32, most: u32) -> u32 {
-        let even = total.div_ceil(ctas.max(1));
-        // A part of fewer than `topk` keys would fill a list all the same.
-        let least = tiles.topk.div_ceil(BLOCK);
-        let (share, overhead) = (even.max(least), if even <= least { SHORT_SPLIT_COST } else { SPLIT_COST });
+    /// Shares of up to `short` blocks make [short parts](super::Lists).
+    pub fn share(self, tiles: &Tiles, ctas: Divisor, short: u32, [total, most]: [u32; 2]) -> u32 {
+        let [share, turns] = [total, tiles.count].map(|all| ctas.divide(all + (ctas.value() - 1))[0]);
+        let overhead = if share <= short { SHORT_SPLIT_COST } else { SPLIT_COST };
         // Whole tiles start at the same keys, which then come from L2.
-        let is_faster = share + share / 16 + overhead < tiles.count.div_ceil(ctas.max(1)) * most;
+        let is_faster = share + share / 16 + overhead < turns * most;
         match self {
             Self::IfFaster if is_faster => share,
-            Self::Always => even,
+            Self::Always => share,
             _ => 0,
         }
     }
@@ -175,9 +176,8 @@ impl Walk {
         Self { tile, position, share }
     }
 
-    /// The next work, and the number of its tile's parts if it is the first of them, or else 0. `list` gives the list for
-    /// a part that is or is not the first.
-    pub fn next(&mut self, tiles: &Tiles, ctas: u32, list: impl Fn(bool) -> u32, memory: impl Memory) -> (Work, u32) {
+    /// The next work.
+    pub fn next(&mut self, tiles: &Tiles, ctas: u32, memory: impl Memory) -> Work {
         let is_whole = self.share.end == Span::ALL.end;
         while self.tile < tiles.count && self.position < self.share.end {
             let (tile, start) = (tiles.tile(self.tile, memory), self.position);
@@ -187,11 +187,10 @@ impl Walk {
             let own = Span::new(self.share.start.max(start) - start, self.share.end.min(end) - start);
             let is_first = self.share.contains(start);
             if (tile.rows > 0) & (is_first | !own.is_empty()) {
-                let parts = 1 + end.saturating_sub(self.share.end).div_ceil(self.share.len().max(1));
-                let list = if is_first & (parts == 1) { Work::WHOLE } else { list(is_first) };
-                return (Work { blocks: own, list, ..tile }, if is_first { parts } else { 0 });
+                let share = if is_first & (end <= self.share.end) { 0 } else { self.share.len() };
+                return Work { blocks: own, share, start, ..tile };
             }
         }
-        (Work { sequence: 0, token: 0, rows: 0, list: 0, kv_len: 0, later: 0, blocks: Span::default() }, 0)
+        Work::default()
     }
 }

@@ -36,6 +36,11 @@ impl KeyFormat {
     }
 }
 
+/// The blocks that a selecting warp takes at once. Ampere has no room for the scores of more than one.
+pub const fn blocks_at_once(arch: Arch) -> u32 {
+    if matches!(arch, Arch::Sm80) { 1 } else { 4 }
+}
+
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
@@ -52,7 +57,7 @@ pub struct SharedPlan {
     pub queries: u32,
     /// The ring of scores.
     pub scores: u32,
-    /// A histogram for each row.
+    /// A histogram for each row, with bins for each of its warps.
     pub histograms: u32,
     /// An `f32` for each head of each row.
     pub weights: u32,
@@ -77,10 +82,13 @@ pub struct Sizes {
 }
 
 impl Shape {
-    /// The most stages of keys.
-    pub const MAX_STAGES: u32 = 14;
+    /// The most stages of keys. Every CTA has a warp to set up each.
+    pub const MAX_STAGES: u32 = 12;
     /// The room of [`SharedPlan::control`].
     pub const CONTROL_BYTES: u32 = 1024;
+
+    /// A row's scores of a block, and as much more as keeps a warp's stores to four rows in different banks.
+    pub const SCORE_ROW_BYTES: u32 = 4 * BLOCK + 32;
 
     const fn is_ampere(self) -> bool {
         matches!(self.arch, Arch::Sm80)
@@ -103,7 +111,12 @@ impl Shape {
 
     /// Stages of scores. They let the scorers go on while a row's candidates are thinned out.
     pub const fn score_stages(self) -> u32 {
-        if self.is_ampere() { SELECTORS } else { 16 }
+        SELECTORS * blocks_at_once(self.arch)
+    }
+
+    /// The keys that the selectors of one of a tile's `rows` take at once.
+    const fn step(self, rows: u32) -> u32 {
+        self.score_stages() / rows * BLOCK
     }
 
     /// A block of keys and then a word of scales for each, up to the alignment of a tile.
@@ -120,8 +133,8 @@ impl Shape {
     /// Its shared memory.
     pub const fn shared_plan(self) -> SharedPlan {
         let scores = 32 * 1024;
-        let histograms = scores + self.score_stages() * self.rows() * BLOCK * 4;
-        let weights = histograms + self.rows() * HISTOGRAM_BYTES;
+        let histograms = scores + self.score_stages() * self.rows() * Self::SCORE_ROW_BYTES;
+        let weights = histograms + SELECTORS * HISTOGRAM_BYTES;
         let exchanges = weights + self.rows() * HEADS * 4;
         let control = exchanges + (self.rows() + 1) * EXCHANGE_BYTES;
         let keys = (control + Self::CONTROL_BYTES).next_multiple_of(1024);
@@ -131,13 +144,13 @@ impl Shape {
     /// The sizes for sequences of up to `tokens` queries, which choose `topk` keys each.
     pub fn sizes(self, tokens: u32, topk: u32) -> Sizes {
         /// The candidates beyond `topk` that a row would like room for, and that it must have room for.
-        const SPARE: [u32; 2] = [1536, 256];
+        const SPARE: [u32; 2] = [1536, 384];
         let room = self.footprint().shared_bytes - self.shared_plan().keys;
         let stages = |bytes: u32| (bytes / self.stage_bytes()).min(Self::MAX_STAGES) / self.scorers() * self.scorers();
         let least_stages = if self.has_fp8_products() { 4 } else { stages(34 * 1024 * self.scorers()) };
         let mut rows = tokens.clamp(1, self.rows()).next_power_of_two();
         loop {
-            let [wanted, least] = SPARE.map(|spare| (topk + spare + SELECTORS / rows * BLOCK).next_multiple_of(4));
+            let [wanted, least] = SPARE.map(|spare| (topk + spare.max(self.step(rows) + BLOCK)).next_multiple_of(4));
             let capacity = wanted.min((room - least_stages * self.stage_bytes()) / (8 * rows) / 4 * 4);
             if capacity >= least {
                 return Sizes { rows: Divisor::new(rows), stages: stages(room - 8 * rows * capacity), capacity };
@@ -153,14 +166,12 @@ pub struct MergePlan;
 impl MergePlan {
     /// Its warps.
     pub const WARPS: u32 = 16;
-    /// The candidates that it has room for, from the start of shared memory.
-    pub const CAPACITY: u32 = 4 * MAX_TOPK;
-    /// The numbers of the chunks that are worth reading.
-    pub const CHUNKS: u32 = 8 * Self::CAPACITY;
-    /// The histogram.
-    pub const HISTOGRAM: u32 = Self::CHUNKS + 4 * MAX_TOPK;
+    /// After its histogram in shared memory, the numbers of the chunks that are worth reading.
+    pub const CHUNKS: u32 = Self::WARPS * HISTOGRAM_BYTES;
+    /// The places of the chosen keys.
+    pub const CHOSEN: u32 = Self::CHUNKS + 4 * MAX_TOPK;
     /// The warps' exchange.
-    pub const EXCHANGE: u32 = Self::HISTOGRAM + HISTOGRAM_BYTES;
+    pub const EXCHANGE: u32 = Self::CHOSEN + 4 * MAX_TOPK;
     /// Its launch.
     pub const FOOTPRINT: Footprint =
         Footprint { threads: 32 * Self::WARPS, shared_bytes: Self::EXCHANGE + EXCHANGE_BYTES, ctas_per_sm: 2 };
@@ -181,7 +192,7 @@ mod tests {
                 let Sizes { rows, stages, capacity } = shape.sizes(tokens, topk);
                 let end = shape.shared_plan().keys + stages * shape.stage_bytes() + 8 * rows.value() * capacity;
                 assert!(stages > 0 && end <= shape.footprint().shared_bytes, "{shape:?}, {tokens}, {topk}");
-                assert!(capacity >= topk + SELECTORS / rows.value() * BLOCK);
+                assert!(capacity >= topk + shape.step(rows.value()));
             }
         }
     }

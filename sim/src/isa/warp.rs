@@ -18,7 +18,8 @@ fn members(d: &mut Decoder) -> Result<Reg> {
 
 pub(super) fn shuffle(d: &mut Decoder) -> Result<Action> {
     d.require(&["b32"])?;
-    let butterfly = d.one_of(&["bfly", "idx"])? == "bfly";
+    let mode = d.one_of(&["bfly", "idx", "up"])?;
+    let (butterfly, up) = (mode == "bfly", mode == "up");
     let ((destination, in_range), value, operand, clamp) =
         (d.destination_pair()?, d.source()?, d.source()?, d.source()?);
     let members = members(d)?;
@@ -27,6 +28,9 @@ pub(super) fn shuffle(d: &mut Decoder) -> Result<Action> {
             let (operand, clamp) = (regs.row(operand)[lane] as usize & 31, regs.row(clamp)[lane] as usize);
             // The lane's segment starts at `first`, and `inside` has the bits that number its lanes.
             let (first, inside) = (lane & clamp >> 8, !(clamp >> 8) & 31);
+            if up {
+                return lane.checked_sub(operand).filter(|&from| from >= first | clamp & inside);
+            }
             let from = if butterfly { lane ^ operand } else { first | operand & inside };
             (from <= first | clamp & inside).then_some(from)
         });

@@ -16,6 +16,7 @@ fn lanes_exchange_values() {
     };
     check("shfl.sync.bfly.b32 %r0, %t, 5, 31, -1", |lane| lane ^ 5);
     check("shfl.sync.idx.b32 %r0, %t, 1, 0x1C1F, -1", |lane| lane / 4 * 4 + 1);
+    check("shfl.sync.up.b32 %r0, %t, 3, 0, -1", |lane| if lane < 3 { lane } else { lane - 3 });
     check("vote.sync.ballot.b32 %r0, !%p0, -1", |_| !31);
     check("vote.sync.all.pred %p1, %p0, -1; selp.u32 %r0, 1, 0, %p1", |_| 0);
     check("redux.sync.add.u32 %r0, %t, -1", |_| 496);

@@ -2,7 +2,7 @@
 //!
 //! | Warps | Role | Waits for | Signals |
 //! |---|---|---|---|
-//! | 0 to 3 | [`loader`]: find the CTA's [work](schedule), and copy 32 keys of each block | | `works`, `keys` |
+//! | 0 to 3 | [`loader`]: find the CTA's [work](schedule), and copy its keys | | `works`, `keys` |
 //! | 4 to 7 | [`selector`]: a warp for each of four rows, or several for each of fewer | `works`, `scores` | |
 //! | from 8 | [`scorer`]: two warpgroups take the blocks in turn. Ampere has one | `works`, `keys` | `scores` |
 //!
@@ -15,6 +15,7 @@ mod loader;
 mod pipelines;
 mod schedule;
 mod scorer;
+mod selection;
 mod selector;
 
 use fmha_params::indexer::IndexArgs;
@@ -34,11 +35,11 @@ crate::entry!(|map: &TensorMap, args: IndexArgs| {
             loader::run(map, &args);
         }
         1 => {
-            cta::set_registers::<72>();
+            cta::set_registers::<88>();
             selector::run(&args);
         }
         _ => {
-            cta::set_registers::<192>();
+            cta::set_registers::<184>();
             scorer::run(&args);
         }
     }

@@ -84,15 +84,20 @@ impl Pipelines {
         }
     }
 
-    /// A thread sets up each stage, and a warp each ring.
+    /// A warp sets up each stage. The lanes of one would take turns, at 60 clocks for a barrier.
     pub fn init(self, args: &IndexArgs) {
-        let stage = warp::lane();
-        match cta::thread() / 32 {
-            0 if stage < WORK_STAGES => self.works.stage(stage).init(1, SELECTORS + SCORER_THREADS / 32),
-            // Each thread arrives for its own copies, and each warp for its stores and bulk copies.
-            1 if stage < args.sizes.stages => self.keys.stage(stage).init(33 * LOADERS, 4),
-            2 if stage < SHAPE.score_stages() => self.scores.stage(stage).init(4, args.sizes.rows.value()),
-            _ => {}
+        let stage = warp::index();
+        if cta::thread() == 32 * stage {
+            if stage < WORK_STAGES {
+                self.works.stage(stage).init(1, SELECTORS + SCORER_THREADS / 32);
+            }
+            if stage < args.sizes.stages {
+                // Each thread that copies arrives for its copies, and its warp for the stores.
+                self.keys.stage(stage).init(if args.keys.in_bulk { 1 } else { 33 * LOADERS }, 4);
+            }
+            if stage < SHAPE.score_stages() {
+                self.scores.stage(stage).init(4, args.sizes.rows.value());
+            }
         }
         warp::sync();
         #[cfg(not(arch = "sm80"))]
@@ -122,7 +127,7 @@ in_shared_memory! {
     /// A block of keys as they are stored, and a word of scales for each. That is [`NO_KEY`] for a key on a bad page.
     KeyBlock: SHAPE.stage_bytes();
     /// The scores of a block, row after row.
-    ScoreBlock: SHAPE.rows() * BLOCK * 4;
+    ScoreBlock: SHAPE.rows() * Shape::SCORE_ROW_BYTES;
 }
 
 /// NaN, both as an `f32` and as four UE8M0 bytes.
@@ -175,6 +180,6 @@ impl KeyBlock {
 impl ScoreBlock {
     /// The address of a score.
     pub fn score(self, row: u32, key: u32) -> u32 {
-        self.0 + 4 * (row * BLOCK + key)
+        self.0 + row * Shape::SCORE_ROW_BYTES + 4 * key
     }
 }

@@ -20,13 +20,15 @@ pub fn start(args: &IndexArgs, mut team: Team) -> Walk {
         (own, most) = (own + cost, most.max(cost));
     }
     warp::sync();
-    let [before, total] = team.sums(warp::sum(own));
-    let share = args.splitting.share(tiles, grid::ctas(), total, team.max(most));
+    let (in_earlier_lanes, [costs, most]) = (team.in_earlier_lanes(own), team.gather([warp::sum(own), warp::max(most)]));
+    let ([before, total], most) = (team.add_up(costs), warp::max(most));
+    let share = args.splitting.share(tiles, args.ctas, args.lists.short, [total, most]);
     if share == 0 {
         return Walk::whole(grid::cta());
     }
-    let (start, position) = (grid::cta() * share, before + warp::running_sum(own) - own);
+    let (start, position) = (grid::cta() * share, before + in_earlier_lanes);
     // Both rise from thread to thread, so they come from the last one whose tiles do not start too late.
-    let [tile, position] = [first, position].map(|value| team.max(if position <= start { value } else { 0 }));
+    let last = [first, position].map(|value| warp::max(if position <= start { value } else { 0 }));
+    let [tile, position] = team.gather(last).map(warp::max);
     Walk::sharing(Span::new(start, start + share), tile, position)
 }

@@ -1,5 +1,7 @@
 //! A warp's 32 keys, from shared memory to registers.
 
+use core::hint::select_unpredictable;
+
 use fmha_params::indexer::KeyFormat;
 
 use super::fp4;
@@ -10,13 +12,13 @@ use crate::ptx::shared;
 pub struct KeyReader {
     block: KeyBlock,
     thread: Thread,
-    /// The largest scale of the thread's own key, once it has been widened.
-    exponent: u32,
+    /// The largest scale of each of the quad's keys, once it has been widened.
+    exponents: [u32; 4],
 }
 
 impl KeyReader {
     pub fn new(block: KeyBlock, thread: Thread) -> Self {
-        Self { block, thread, exponent: 0 }
+        Self { block, thread, exponents: [0; 4] }
     }
 
     /// This lane's 32 channels of FP4 key number `index` of its quad, in e4m3.
@@ -24,7 +26,7 @@ impl KeyReader {
         let (key, group) = (self.thread.quad_key(index), self.thread.0 % 4);
         let codes = shared::load_words(self.block.data(key, 16 * group));
         let (words, exponent) = fp4::widen(codes, shared::load_byte(self.block.scales(key) + group));
-        self.exponent = if group == index { exponent } else { self.exponent };
+        self.exponents[index as usize] = exponent;
         words
     }
 
@@ -41,11 +43,11 @@ impl KeyReader {
         from_fn(|step| crate::ptx::mma::load_matrices(first.at(16 * half, 16 * step as u32)))
     }
 
-    /// The factor of the score of the thread's own key. FP4 keys must have been widened.
-    pub fn scale(&self) -> f32 {
-        match FORMAT {
-            KeyFormat::Fp4 => fp4::scale(self.exponent),
-            _ => f32::from_bits(shared::load(self.block.scales(self.thread.own_key()))),
+    /// The factor of the score of key number `index` of the quad. FP4 keys must have been widened.
+    pub fn scale(&self, index: u32) -> f32 {
+        if FORMAT != KeyFormat::Fp4 {
+            return f32::from_bits(shared::load(self.block.scales(self.thread.quad_key(0)) + 32 * index));
         }
+        fp4::scale((1..4).fold(self.exponents[0], |found, i| select_unpredictable(index == i as u32, self.exponents[i], found)))
     }
 }

@@ -14,7 +14,7 @@ use crate::ptx::{cta, global, shared};
 /// The steps of a product, which contract 32 bytes each.
 pub const STEPS: usize = if SHAPE.has_fp8_products() { 4 } else { 8 };
 
-/// The heads of each row in turn. Two e4m3 codes pass for one element.
+/// A [`column`] of the products in each row. Two e4m3 codes pass for one element.
 pub type Queries = Tile<{ SHAPE.rows() * HEADS }, { 16 * STEPS as u32 }>;
 
 /// The 16-byte chunks of a head in global memory.
@@ -29,6 +29,15 @@ pub fn tile() -> Queries {
     Tile::at(shared::base() + PLAN.queries)
 }
 
+/// The column of the products that a `head` of a `row` gets. The lanes of a quad have two of every eight columns, and in
+/// a tile of more than two rows those are one row's.
+pub fn column(work: &Work, row: u32, head: u32) -> u32 {
+    match SHAPE.rows() == 4 && work.rows > 2 {
+        true => head / 2 % 4 * HEADS + (head & !6 | 2 * row),
+        false => row * HEADS + head,
+    }
+}
+
 /// All scorers replace the last tile's. Heads and rows that do not exist are zeros.
 pub fn load(args: &IndexArgs, work: &Work) {
     let thread = cta::thread() % SCORER_THREADS;
@@ -40,11 +49,12 @@ pub fn load(args: &IndexArgs, work: &Work) {
         let chunks: [[_; EACH]; ROWS_AT_ONCE] =
             from_fn(|row| from_fn(|i| load_chunk(args, work, first + row as u32, head(i), chunk)));
         for (row, i) in (0..ROWS_AT_ONCE * EACH).map(|index| (index / EACH, index % EACH)) {
-            store_chunk((first + row as u32) * HEADS + head(i), chunk, chunks[row][i]);
+            store_chunk(column(work, first + row as u32, head(i)), chunk, chunks[row][i]);
         }
         first += ROWS_AT_ONCE as u32;
     }
-    shared::store_if(thread < SHAPE.rows() * HEADS, shared::base() + PLAN.weights + 4 * thread, weight.to_bits());
+    let address = shared::base() + PLAN.weights + 4 * column(work, thread / HEADS, thread % HEADS);
+    shared::store_if(thread < SHAPE.rows() * HEADS, address, weight.to_bits());
     #[cfg(not(arch = "sm80"))]
     shared::fence_for_async();
     SCORERS.sync();
@@ -60,12 +70,7 @@ fn weight(args: &IndexArgs, work: &Work, row: u32, head: u32) -> f32 {
         let weight = global::load_or(exists & !args.has_bf16_weights, weight, 0) | narrow;
         [weight, global::load_or(exists & args.q_scale.exists(), scale, 1f32.to_bits())].map(f32::from_bits)
     };
-    let excess = match FORMAT {
-        KeyFormat::Bf16 => 1.0,
-        KeyFormat::Fp8 => 2.0,
-        KeyFormat::Fp4 => 2.0 * fp4::GAIN,
-    };
-    weight * scale * (1.0 / excess)
+    weight * scale * if FORMAT == KeyFormat::Fp4 { 0.5 / fp4::GAIN } else { 1.0 }
 }
 
 fn load_chunk(args: &IndexArgs, work: &Work, row: u32, head: u32, chunk: u32) -> [u32; 4] {

@@ -12,7 +12,7 @@ use fmha_params::pipeline::layout::ROW_BYTES;
 use super::blocks::{self, Blocks};
 use super::keys::KeyReader;
 use super::queries::{self, STEPS};
-use super::sums::{self, Weights};
+use super::sums::{Totals, Weights};
 use crate::indexer::topk::pipelines::{FORMAT, KeyBlock, PRODUCTS, SCORERS, SHAPE, Thread, WARPGROUPS};
 use crate::ptx::barrier::Barrier;
 use crate::ptx::tcgen05::{self, Cell, Left};
@@ -73,7 +73,7 @@ impl Products {
             if FORMAT == KeyFormat::Fp4 {
                 widen(&mut reader, own_lanes.right(WIDENED));
             }
-            let scale = reader.scale();
+            let mut totals = Totals::<ROWS>::new(thread, scores, &reader);
             for row in 0..ROWS {
                 if row % at_once == 0 {
                     self.multiply(keys.buffer, row as u32, at_once as u32);
@@ -83,15 +83,18 @@ impl Products {
                 }
                 let first = own_lanes.right((row % at_once) as u32 * HEADS);
                 let halves = [0, 16].map(|lane| weights[row].sums(tcgen05::load_quads(first.down(lane))));
-                sums::store(thread, scores, row as u32, halves, scale);
+                if ROWS == 4 && row < 3 {
+                    halves.into_iter().for_each(|sums| totals.finish_here(sums));
+                }
+                totals.add(row, halves);
             }
         });
     }
 
     /// Multiplies the keys with so many `rows` from `first` on, once the warpgroup has read its last result, and waits.
     fn multiply(&mut self, keys: KeyBlock, first: u32, rows: u32) {
-        if FORMAT == KeyFormat::Fp8 {
-            // Threads have copied the keys, if they are not aligned for TMA.
+        if FORMAT != KeyFormat::Fp4 {
+            // Threads have copied the keys, if TMA cannot.
             shared::fence_for_async();
         }
         tcgen05::meet(|| WARPGROUPS.nth(self.warpgroup).sync());

@@ -31,7 +31,7 @@ impl Products {
         let thread = Thread::this();
         blocks.each(thread, |keys, scores| {
             let mut reader = KeyReader::new(keys.buffer, thread);
-            let (halves, scale) = ([0, 1].map(|half| in_bf16(&mut reader, half)), reader.scale());
+            let (halves, scale) = ([0, 1].map(|half| in_bf16(&mut reader, half)), reader.scale(thread.0 % 4));
             blocks::release(keys, thread);
             for row in 0..rows {
                 sums::store(thread, scores, row, multiply(thread, &halves, row), scale);

@@ -11,11 +11,11 @@ use fmha_params::pipeline::layout::ROW_BYTES;
 use super::blocks::{self, Blocks};
 use super::keys::KeyReader;
 use super::queries::{self, STEPS};
-use super::sums::{self, Sums, Weights};
+use super::sums::{Sums, Totals, Weights};
 use crate::indexer::topk::pipelines::{KeyBlock, SHAPE, ScoreBlock, Thread};
 use crate::pipeline::ring::Held;
 use crate::ptx::wgmma::{self, Accumulator};
-use crate::ptx::{cta, pin, shared, wgmma_e4m3};
+use crate::ptx::{cta, pin, wgmma_e4m3};
 
 /// They have no state.
 pub struct Products;
@@ -49,7 +49,8 @@ fn score<const ROWS: usize>(thread: Thread, weights: &[Weights; ROWS], keys: Hel
         (fragments, start(fragments, 0))
     };
     let ((upper, upper_product), (lower, lower_product)) = (first(0), first(1));
-    let (halves, mut products, scale) = ([upper, lower], [upper_product, lower_product], reader.scale());
+    let (halves, mut products) = ([upper, lower], [upper_product, lower_product]);
+    let mut totals = Totals::<ROWS>::new(thread, scores, &reader);
     blocks::release(keys, thread);
     for row in 0..ROWS {
         let (is_last, mut sums) = (row + 1 == ROWS, [Sums::default(); 2]);
@@ -62,15 +63,13 @@ fn score<const ROWS: usize>(thread: Thread, weights: &[Weights; ROWS], keys: Hel
             pin(&mut products[half]);
             sums[half] = weights[row].sums(products[half]);
             if !(is_last && half == 1) {
-                // The assembler would move what follows ahead of these sums, but it does not move it past a store.
-                let [a, b] = sums[half].0;
-                shared::store_if(true, scores.score(row as u32, thread.own_key()), (a + b).to_bits());
+                totals.finish_here(sums[half]);
             }
             if !is_last {
                 products[half] = start(halves[half], row + 1);
             }
         }
-        sums::store(thread, scores, row as u32, sums, scale);
+        totals.add(row, sums);
     }
 }
 

@@ -23,8 +23,13 @@ impl Weights {
     /// The sums of a half's `products` with all heads.
     pub fn sums(&self, products: [f32; 32]) -> Sums {
         let mut sums = Sums::default();
-        (0..8).for_each(|eighth| sums.add(products.as_chunks().0[eighth], self.0[eighth]));
+        self.add(&mut sums, &products, 0..8);
         sums
+    }
+
+    /// Adds to `sums` a half's `products` with some `eighths` of the heads.
+    pub fn add(&self, sums: &mut Sums, products: &[f32; 32], eighths: core::ops::Range<usize>) {
+        eighths.for_each(|eighth| sums.add(products.as_chunks().0[eighth], self.0[eighth]));
     }
 }
 
@@ -50,13 +55,69 @@ pub fn store(thread: Thread, scores: ScoreBlock, row: u32, halves: [Sums; 2], sc
         kept + f32::from_bits(warp::exchange(sent.to_bits(), mask))
     };
     let sum = trade(halves.map(|sums| trade(sums.0, 1)), 2);
-    // Adding 0 turns -0 into 0, with which it ties. NaN counts as minus infinity.
-    let bits = math::fma(sum, scale, 0.0).max(f32::NEG_INFINITY).to_bits();
-    shared::store_if(true, scores.score(row, thread.own_key()), bits ^ ((bits as i32 >> 31) as u32 | 1 << 31));
+    store_score(scores.score(row, thread.own_key()), sum, scale);
 }
 
-/// `max(0, x)`, which keeps NaN. A product of e4m3 is never infinite, and gives twice that by an addition, which has
-/// twice the rate of a maximum.
+fn store_score(address: u32, sum: f32, scale: f32) {
+    // Adding 0 turns -0 into 0, with which it ties. NaN counts as minus infinity.
+    let bits = math::fma(sum, scale, 0.0).max(f32::NEG_INFINITY).to_bits();
+    shared::store_if(true, address, bits ^ ((bits as i32 >> 31) as u32 | 1 << 31));
+}
+
+/// Ends the products of a block with a tile of `ROWS`, one for every 64 columns of the queries.
+///
+/// Four rows are [interleaved](super::queries::column), so each lane of a quad has a row of its own, and needs no
+/// shuffle. It adds the same pairs as [`store`], so a row's scores do not depend on the size of its tile.
+#[cfg(not(arch = "sm80"))]
+pub struct Totals<const ROWS: usize> {
+    thread: Thread,
+    scores: ScoreBlock,
+    /// Those of the quad's keys. With fewer rows, each is that of the thread's own.
+    scales: [f32; 4],
+    /// For each of those keys, the sum of the first two products, and the third.
+    kept: [[f32; 4]; 2],
+}
+
+#[cfg(not(arch = "sm80"))]
+impl<const ROWS: usize> Totals<ROWS> {
+    pub fn new(thread: Thread, scores: ScoreBlock, reader: &super::keys::KeyReader) -> Self {
+        let scales =
+            if ROWS == 4 { [0, 1, 2, 3].map(|key| reader.scale(key)) } else { [reader.scale(thread.0 % 4); 4] };
+        Self { thread, scores, scales, kept: [[0.0; 4]; 2] }
+    }
+
+    /// The address of a score that this thread stores when it adds the last product.
+    fn last_score(&self) -> u32 {
+        match ROWS {
+            4 => self.scores.score(self.thread.0 % 4, self.thread.quad_key(0)),
+            _ => self.scores.score(ROWS as u32 - 1, self.thread.own_key()),
+        }
+    }
+
+    /// Makes the assembler finish `sums` here. It would move later products ahead of them, on more registers than there
+    /// are, but it moves none past a store. The last product overwrites it.
+    pub fn finish_here(&self, Sums([a, b]): Sums) {
+        shared::store_if(true, self.last_score(), (a + b).to_bits());
+    }
+
+    /// Takes the sums of both `halves` with product number `product`.
+    pub fn add(&mut self, product: usize, halves: [Sums; 2]) {
+        if ROWS < 4 {
+            return store(self.thread, self.scores, product as u32, halves, self.scales[0]);
+        }
+        for key in 0..4 {
+            let (sum, [pair, third]) = (halves[key / 2].0[key % 2], self.kept.map(|kept| kept[key]));
+            match product {
+                0 | 2 => self.kept[product / 2][key] = sum,
+                1 => self.kept[0][key] += sum,
+                _ => store_score(self.last_score() + 32 * key as u32, pair + (third + sum), self.scales[key]),
+            }
+        }
+    }
+}
+
+/// `max(0, x)`, which keeps NaN. Widening FP4 fills the unit that takes maxima, so there an addition gives twice that: a
+/// product of e4m3 is never infinite. Elsewhere the maximum is faster.
 fn rectify(x: f32) -> f32 {
-    if FORMAT == KeyFormat::Bf16 { math::max_or_nan(x, 0.0) } else { x + x.abs() }
+    if FORMAT == KeyFormat::Fp4 { x + x.abs() } else { math::max_or_nan(x, 0.0) }
 }
