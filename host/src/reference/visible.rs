@@ -113,7 +113,7 @@ pub(super) fn keys(problem: &Problem, views: &Views, query: Query) -> Result<Vec
                 Some(_) => views[KvLens].length(count * page_size, &[sequence]),
                 None => 0,
             };
-            masked(problem, query, len, |j| {
+            masked(problem, views, query, len, |j| {
                 Ok([views[PageIndices].int_in(0..pages, &[first + j / page_size])?, j % page_size])
             })
         }
