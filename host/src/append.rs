@@ -129,7 +129,8 @@ impl Append {
         let &Self { tokens, kv_heads, head_dim: dim, pages, page_size, format, transform, pow2_scale, .. } = self;
         let in_pool = move |pool: &_| rows::in_pool(format, page_size as u32, pow2_scale, pool);
         let (cache, known) = (rows::slots(pages, page_size), in_pool(&Tensor::ABSENT).known(target.arch.into()));
-        let launch = RowLaunch { shape: [1, tokens, kv_heads], dim, transform, cache, by_tokens: known == Some(Known::Window) };
+        let launch =
+            RowLaunch { shape: [1, tokens, kv_heads], dim, transform, cache, by_tokens: known == Some(Known::Window) };
         launch.lower(target, move |tensors| (tensors[NewK].flat_rows(), in_pool(&tensors[K])))
     }
 }

@@ -81,7 +81,11 @@ impl Lists {
             false => [work.blocks.start * BLOCK, blocks * BLOCK],
         };
         let Work { sequence, token, rows, .. } = *work;
-        Part { split: Split { sequence, token, rows, len, has_indices: has_indices.into(), padding: [0; 3] }, owner, first }
+        Part {
+            split: Split { sequence, token, rows, len, has_indices: has_indices.into(), padding: [0; 3] },
+            owner,
+            first,
+        }
     }
 
     /// The addresses of the scores, the maxima and the indices of a `row` of the tile that starts in `owner`.
@@ -89,7 +93,8 @@ impl Lists {
         // The bytes of a CTA in each array. Those of all CTAs and rows are far below 2^32.
         let (scores, indices) = (8 * self.short * BLOCK, 8 * self.entries);
         let maxima = scores / Self::CHUNK;
-        let offsets = [owner * scores, self.ctas * scores + owner * maxima, self.ctas * (scores + maxima) + owner * indices];
+        let offsets =
+            [owner * scores, self.ctas * scores + owner * maxima, self.ctas * (scores + maxima) + owner * indices];
         offsets.map(|offset| self.split(self.ctas) + u64::from(row * self.ctas * (scores + maxima + indices) + offset))
     }
 

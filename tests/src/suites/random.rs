@@ -65,7 +65,8 @@ pub fn attention(draw: &mut Draw, target: &Target) -> Case {
     let case = options(draw, case.dtype(dtype));
     let [q_rope, k_rope] = [(); 2].map(|()| draw.one_in(2) && head_dim == 576);
     let case = case.with(|problem| problem.q_rope(q_rope).k_rope(k_rope && k_as_v));
-    let case = draw.pick(&[None, None, None, Some(false), Some(false), Some(true)]).into_iter().fold(case, Case::page_lists);
+    let case =
+        draw.pick(&[None, None, None, Some(false), Some(false), Some(true)]).into_iter().fold(case, Case::page_lists);
     if matches!(mask, Mask::Segmented { .. }) || !draw.one_in(2) { case } else { modifiers(draw, case) }
 }
 

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use fmha_params::arch::Arch;
 use fmha_params::attention::sm80::sparse::Shape;
+use fmha_params::attention::{Source, Tiling};
 use fmha_params::table::Family;
 
 use super::probes::Probe;
@@ -156,6 +158,12 @@ impl Compiler {
                 | Family::Sm100SparseDecode(_)
                 | Family::Sm80Sparse(Shape { rows: 32, .. })
         ) || variant.family.halves_rows()
+            || variant.arch == Arch::Sm100
+                && matches!(
+                    variant.family,
+                    Family::Sm80Sparse(_)
+                        | Family::Sm100Dense(Tiling { qk_dim: 192, .. } | Tiling { source: Source::Converted, .. }, _)
+                )
             || variant.family.tiling().is_some_and(|tiling| tiling.subtiles == 3)
         {
             // Nor have these a register for what LLVM would compute once for two roles.

@@ -14,6 +14,7 @@ use crate::ptx::{Register, global, keep_rolled, math};
 /// The values that one turn of the loop loads. Every kernel has this code, so it is kept short.
 const GROUP: usize = match crate::VARIANT.family.tiling() {
     Some(tiling) if tiling.modifiers && tiling.v_dim <= 128 => 16,
+    _ if cfg!(family = "sm90_mla") => 4,
     _ => 8,
 };
 

@@ -33,19 +33,19 @@ use config::{KEYS, PLAN, REGISTERS, Rings, STARTED, TEAM, TILING};
 
 crate::entry!(|maps: &Maps, args: Args| {
     pdl::launch_dependents();
-    let (rings, warp) = (|| Rings::new(&args, TILING, [PLAN.queries, PLAN.keys, PLAN.control], false), warp::index());
+    let rings = || Rings::new(&args, TILING, [PLAN.queries, PLAN.keys, PLAN.control], false);
     if cta::thread() == 128 {
         rings().init(Arrivals { work_readers: TEAM + 2, queries: [1, TEAM], blocks: [1, TEAM] });
     }
     warp::sync();
 
-    if warp < 4 {
+    if warp::index() < 4 {
         cta::release_registers::<{ REGISTERS[0] }>();
-        load(maps, &args, rings(), warp);
+        load(maps, &args, rings(), warp::index());
     } else {
         STARTED.sync();
         cta::claim_registers::<{ REGISTERS[1] }>();
-        consumer::run(&args, rings(), warp - 4);
+        consumer::run(&args, rings(), warp::index() - 4);
     }
 });
 

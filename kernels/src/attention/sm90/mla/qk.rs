@@ -84,7 +84,7 @@ pub fn run(source: impl KvSource) {
             keys.hand_to([has_own_values; 2]);
 
             if !is_plain {
-                let at = || Coords::new(Quads, work.buffer.read(), block, KEYS, source.rows(thread));
+                let at = || Coords::new(Quads, work.buffer.read(), block, KEYS, source.rows(Thread::new()));
                 scores::prepare(&mut scores, source.call(), source.needs_mask(), at);
                 source.hide_missing(&mut scores, keys, thread);
             }
