@@ -4,6 +4,7 @@ All engines start side by side, and are timed one at a time. It fails if tokens 
 """
 
 import argparse
+import collections
 import json
 import math
 import multiprocessing
@@ -156,8 +157,29 @@ def skewed_load(engine, case):
     return prompts(engine, case, lengths), sampling
 
 
+def throughput(engine, load):
+    began = time.perf_counter()
+    done = engine.generate(*load, use_tqdm=False)
+    seconds = time.perf_counter() - began
+    read, written = sum(len(it.prompt_token_ids) for it in done), sum(len(it.outputs[0].token_ids) for it in done)
+    return f"{read} tokens in and {written} out in {seconds:.3f} s: {written / seconds:.0f} out a second"
+
+
+def kernels(engine, load):
+    """A small model's steps can wait for the host, which hides the kernels from `throughput`."""
+    from torch.profiler import DeviceType, ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        engine.generate(*load, use_tqdm=False)
+    times = collections.Counter()
+    for event in recorded.profiler.kineto_results.events():
+        if event.device_type() == DeviceType.CUDA:
+            times[event.name()[:70]] += event.duration_ns() / 1e6
+    return f"{times.total():.0f} ms of kernels" + "".join(f"\n{ms:8.1f} {name}" for name, ms in times.most_common(12))
+
+
 def serve(name, backend, model, log, pipe):
-    """One engine. It sends its greedy tokens, and then runs the load each time that it is asked."""
+    """One engine. It sends its greedy tokens, and then takes each measurement that it is asked for."""
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream.fileno())
     case = CASES[name]
@@ -167,12 +189,8 @@ def serve(name, backend, model, log, pipe):
         graphs = engine.llm_engine.vllm_config.compilation_config.cudagraph_mode.name
         load = skewed_load(engine, case)
         pipe.send((f"{' and '.join(classes)}, {graphs} graphs", greedy(engine, case)))
-        while pipe.recv():
-            began = time.perf_counter()
-            done = engine.generate(*load, use_tqdm=False)
-            seconds = time.perf_counter() - began
-            read, written = (sum(len(it.prompt_token_ids) for it in done), sum(it.max_tokens for it in load[1]))
-            pipe.send((read, written, seconds))
+        while (measure := pipe.recv()) is not None:
+            pipe.send(measure(engine, load))
 
 
 def agrees(name, stock, ours):
@@ -207,6 +225,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--logs", type=Path, default=Path("target/vllm"), help="the folder for each engine's log")
     parser.add_argument("--repeats", type=int, default=3, help="of the load")
+    parser.add_argument("--profile", action="store_true", help="then list the kernels that the load spends most on")
     parser.add_argument("--seconds", type=float, default=600, help="when an engine counts as hung")
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)
@@ -231,12 +250,12 @@ def main():
             print(f"{name}, {label}: {setting}, within {time.monotonic() - began:.0f} s")
             if label == "fmha" and (name, "stock") in tokens:
                 is_right &= agrees(name, tokens[name, "stock"], tokens[name, label])
-        for name, label in [key for key in tokens if CASES[key[0]].timed] * options.repeats:
-            pipes[name, label].send(True)
-            read, written, seconds = pipes[name, label].recv()
-            print(f"{name}, {label}: {read} tokens in, {written} out, {seconds:.3f} s, {written / seconds:.0f} out/s")
+        for measure in [throughput] * options.repeats + [kernels] * options.profile:
+            for name, label in (key for key in tokens if CASES[key[0]].timed):
+                pipes[name, label].send(measure)
+                print(f"{name}, {label}: {pipes[name, label].recv()}")
         for key in tokens:
-            pipes[key].send(False)
+            pipes[key].send(None)
         for process in processes.values():
             process.join(30)
     finally:
