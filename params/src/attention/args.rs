@@ -1,13 +1,13 @@
 //! The arguments of attention over dense, ragged or paged keys, on every architecture.
 
 use crate::epilogue::Outputs;
-use crate::kv::{Operand, Pages};
+use crate::kv::{Operand, Pages, Rope};
 use crate::math::mask::Mask;
 use crate::math::score_mod::ScoreMod;
 use crate::math::softmax::Units;
 use crate::pipeline::{Batch, Call, Schedule, TokenTile, Work};
 use crate::tensor::{Memory, Rows};
-use crate::{MAX_KEYS, Span, divide};
+use crate::{MAX_KEYS, Span};
 
 /// The argument of an attention kernel and of the combine kernel that may follow it.
 #[repr(C)]
@@ -24,6 +24,7 @@ pub struct Args {
     pub units: Units,
     pub mask: Mask,
     pub schedule: Schedule,
+    pub rope: Rope,
 }
 
 impl Call for Args {
@@ -69,7 +70,7 @@ impl Call for Args {
             sum: Work::NO_SUM,
             kv_outer: if self.batch.cu_seqlens_k == 0 { tile.sequence } else { 0 },
             key_offset: stored.start,
-            kv_head: divide(head, self.schedule.group).0,
+            kv_head: self.schedule.by.group.divide(head)[0],
         }
     }
 }
