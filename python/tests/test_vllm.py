@@ -173,7 +173,8 @@ def test_an_encoder_has_no_cache():
 def test_reads_what_vllm_writes():
     (_, _, cache, table), q, (k, v) = gqa_cache(), normal(20, 4, 64), normal(2, 20, 2, 64)
     layer, positions = gqa_layer(), torch.arange(20, device=DEVICE)
-    layer.do_kv_cache_update(SCALES, k, v, cache, table[0, positions // PAGE] * PAGE + positions % PAGE)
+    ones = SimpleNamespace(**dict.fromkeys(("_k_scale", "_v_scale"), torch.ones((), device=DEVICE)))
+    layer.do_kv_cache_update(ones, k, v, cache, table[0, positions // PAGE] * PAGE + positions % PAGE)
     out = forward(layer, q, cache, gqa_metadata(table[:1], queries=[20], keys=[20]))
     check_step(out, q, k[None], v[None], queries=[20], keys=[20])
 
@@ -211,7 +212,8 @@ def test_mla_decode(rank, dtype):
     q, rows = normal(sum(QUERIES), 2, rank + 64), normal(len(KEYS), CAPACITY, 1, rank + 64, dtype=dtype)
     pages, table = paged(rows.float(), PAGE)
     metadata = builder.build(0, common_metadata(table))
-    out, _ = layer.forward_mqa(q.split([rank, 64], -1), pages.to(dtype).squeeze(2), metadata, SCALES)
+    latent, rotary = q[..., :rank].transpose(0, 1).contiguous().transpose(0, 1), q[..., rank:]
+    out, _ = layer.forward_mqa((latent, rotary), pages.to(dtype).squeeze(2), metadata, SCALES)
     k = rows.double() * (SCALES._k_scale if dtype.itemsize == 1 else 1)
     check_step(out, q, k, k[..., :rank], scale=0.05)
 

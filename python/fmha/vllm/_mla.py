@@ -70,8 +70,9 @@ class FmhaMLAImpl(MLACommonImpl[MLACommonMetadata]):
         self, q: tuple[Tensor, Tensor], cache: Tensor, attn_metadata: MLACommonMetadata, layer: AttentionLayer
     ) -> tuple[Tensor, None]:
         step: FmhaMLADecode = attn_metadata.decode
+        latent, rotary = q if self.head_size == 576 else (torch.cat(q, -1), None)
         out = attention(
-            torch.cat(q, -1), cache.unsqueeze(2), causal=True, scale=self.scale,
+            latent, cache.unsqueeze(2), q_rope=rotary, causal=True, scale=self.scale,
             k_scale=layer._k_scale.view(1) if self.kv_cache_dtype in FP8_CACHES else None,
             page_table=step.block_table, kv_lens=step.seq_lens,
             cu_seqlens_q=step.query_start_loc, max_seqlen_q=step.max_query_len,

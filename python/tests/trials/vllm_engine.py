@@ -5,11 +5,13 @@ All engines start side by side, and are timed one at a time. It fails if tokens 
 
 import argparse
 import collections
+import itertools
 import json
 import math
 import multiprocessing
 import os
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -20,6 +22,7 @@ from typing import NamedTuple
 
 BACKENDS = {"stock": None, "fmha": "CUSTOM"}
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 2, 4, 8, 16, 24, 32, 48, 64]}
+ATTENTION_KERNELS = re.compile(r"^sm\d+_|flash::|flash_fwd|get_mla_metadata")
 GREEDY_TOKENS = 48
 # Long prompts are prefilled in chunks beside decodes. The short ones together fit a graph.
 GREEDY_PROMPTS = [[7000, 3, 40, 129, 5000, 300, 17, 1000, 6000, 64, 2000, 500], [21, 2, 9, 13]]
@@ -171,11 +174,15 @@ def kernels(engine, load):
 
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         engine.generate(*load, use_tqdm=False)
-    times = collections.Counter()
-    for event in recorded.profiler.kineto_results.events():
-        if event.device_type() == DeviceType.CUDA:
-            times[event.name()[:70]] += event.duration_ns() / 1e6
-    return f"{times.total():.0f} ms of kernels" + "".join(f"\n{ms:8.1f} {name}" for name, ms in times.most_common(12))
+    events = [it for it in recorded.profiler.kineto_results.events() if it.device_type() == DeviceType.CUDA]
+    times, busy_until = collections.Counter(), 0
+    for start, end, name in sorted((it.start_ns(), it.end_ns(), it.name()) for it in events):
+        # Under programmatic dependent launch a kernel starts early and waits, which does not count.
+        times[name] += max(end - max(start, busy_until), 0) / 1e6
+        busy_until = max(busy_until, end)
+    attention = sum(ms for name, ms in times.items() if ATTENTION_KERNELS.search(name))
+    longest = "".join(f"\n{ms:8.1f} {name[:80]}" for name, ms in times.most_common(10))
+    return f"the GPU is busy for {times.total():.0f} ms, and {attention:.0f} ms in attention{longest}"
 
 
 def serve(name, backend, model, log, pipe):
@@ -250,8 +257,9 @@ def main():
             print(f"{name}, {label}: {setting}, within {time.monotonic() - began:.0f} s")
             if label == "fmha" and (name, "stock") in tokens:
                 is_right &= agrees(name, tokens[name, "stock"], tokens[name, label])
-        for measure in [throughput] * options.repeats + [kernels] * options.profile:
-            for name, label in (key for key in tokens if CASES[key[0]].timed):
+        measures = [throughput] * options.repeats + [kernels] * options.profile
+        for name, measure, label in itertools.product(options.cases, measures, BACKENDS):
+            if CASES[name].timed and (name, label) in tokens:
                 pipes[name, label].send(measure)
                 print(f"{name}, {label}: {pipes[name, label].recv()}")
         for key in tokens:
