@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from support import floats
+from support import DEVICE, floats
 
 
 def angles(positions, rotary_dim):
@@ -25,6 +25,18 @@ def rotated(x, tables, positions, interleaved):
     pairs = torch.complex(x[..., first], x[..., second]) * turns
     x[..., first], x[..., second] = pairs.real, pairs.imag
     return x
+
+
+def in_chunk(queries, keys, size):
+    """`[queries, keys]`: which keys lie in each query's chunk."""
+    positions = torch.arange(keys - queries, keys, device=DEVICE)[:, None]
+    return torch.arange(keys, device=DEVICE) // size == positions // size
+
+
+def alibi_bias(slopes, queries, keys):
+    """The `bias` of `expected`, for slopes `[heads]` or `[batch, heads]`."""
+    ahead = torch.arange(keys, device=DEVICE) - torch.arange(keys - queries, keys, device=DEVICE)[:, None, None]
+    return -slopes.double()[..., None, :, None] * ahead.abs()
 
 
 def assert_rounded(found, exact):

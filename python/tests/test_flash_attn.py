@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 
-from flash_support import angles, assert_rounded, no_copy_of, rotated
+from flash_support import alibi_bias, angles, assert_rounded, no_copy_of, rotated
 from fmha.compat import flash_attn
 from fmha.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from support import DEVICE, band, check, expected, floats, ints, normal, paged, qkv
@@ -96,17 +96,20 @@ def test_numbers_may_be_tensors(device):
         check(function(q, k, v, **tensors), expected(q, k, v, band(3, 8, 1, 0), scale=0.25, softcap=2.0))
 
 
-@pytest.mark.parametrize(
-    ("function", "name"),
-    [
-        (flash_attn_func, "dropout_p"),
-        (flash_attn_func, "alibi_slopes"),
-        (flash_attn_with_kvcache, "alibi_slopes"),
-    ],
-)
-def test_refuses_by_name(function, name):
-    with pytest.raises(NotImplementedError, match=name):
-        function(*qkv(), **{name: 0.1 if name == "dropout_p" else floats(4)})
+def test_refuses_dropout_by_name():
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        flash_attn_func(*qkv(), dropout_p=0.1)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4)])
+def test_alibi(shape):
+    (q, k, v), slopes = qkv(queries=3, keys=8), floats(*shape).abs()
+    right = expected(q, k, v, bias=alibi_bias(slopes, 3, 8))
+    check(flash_attn_func(q, k, v, alibi_slopes=slopes), right)
+    flat, starts = [x.flatten(0, 1) for x in (q, k, v)], (ints([0, 3, 6]), ints([0, 8, 16]))
+    check(flash_attn.flash_attn_varlen_func(*flat, *starts, 3, 8, alibi_slopes=slopes).view(q.shape), right)
+    out = flash_attn_with_kvcache(q, k, v, cache_leftpad=ints([2, 2]), causal=True, alibi_slopes=slopes)
+    check(out, expected(q, k[:, 2:], v[:, 2:], band(3, 6, None, 0), bias=alibi_bias(slopes, 3, 6)))
 
 
 @pytest.mark.parametrize("dim", [64, 59])
@@ -199,7 +202,7 @@ def test_senseless_left_padding_is_clamped():
         (lambda: {"cache_leftpad": ints([1])}, ValueError, "cache_leftpad"),
         (lambda: {"cache_leftpad": ints([1, 1]).long()}, TypeError, "cache_leftpad"),
         (lambda: {"block_table": ints([[1]])}, ValueError, "page_table"),
-        (lambda: {"alibi_slopes": floats(4)}, NotImplementedError, "alibi_slopes"),
+        (lambda: {"alibi_slopes": floats(3)}, ValueError, "alibi_slopes"),
     ],
 )
 def test_bad_input_leaves_the_cache_alone(wrong, error, message):

@@ -5,9 +5,12 @@ import itertools
 import pytest
 import torch
 
-from flash_support import angles, assert_rounded, no_copy_of, rotated
+from bench.reference import worst_row
+from flash_support import angles, assert_rounded, in_chunk, no_copy_of, rotated
 from fmha.compat import flash_attn_3 as fa3
 from support import band, check, expected, floats, ints, normal, paged, qkv
+
+FP8 = torch.float8_e4m3fn
 
 
 def test_a_row_with_no_key_has_an_lse_of_minus_infinity():
@@ -164,9 +167,43 @@ def test_combine():
     check((out, lse), expected(q, k, v))
 
 
-@pytest.mark.parametrize("function", [fa3.flash_attn_func, fa3.flash_attn_with_kvcache])
-def test_refuses_by_name(function):
-    with pytest.raises(NotImplementedError, match="attention_chunk"):
-        function(*qkv(), attention_chunk=8)
-    with pytest.raises(NotImplementedError, match="`q` in float8_e4m3fn"):
-        function(*qkv(dtype=torch.float8_e4m3fn))
+def test_chunks():
+    q, k, v = qkv(queries=6, keys=16)
+    check(fa3.flash_attn_func(q, k, v, attention_chunk=4), expected(q, k, v, in_chunk(6, 16, 4)))
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_chunks_start_after_the_left_padding(is_ragged):
+    (q, k, v), pads, lens = qkv(queries=6, keys=16), [3, 9], [16, 13]
+    ragged = {"cu_seqlens_q": ints([0, 6, 12]), "max_seqlen_q": 6} if is_ragged else {}
+    out = fa3.flash_attn_with_kvcache(
+        q.flatten(0, 1) if is_ragged else q, k, v, cache_seqlens=ints(lens), cache_leftpad=ints(pads),
+        attention_chunk=4, **ragged,
+    ).view(q.shape)  # fmt: skip
+    for b, (pad, end) in enumerate(zip(pads, lens, strict=True)):
+        check(out[None, b], expected(q[None, b], k[None, b, pad:end], v[None, b, pad:end], in_chunk(6, end - pad, 4)))
+
+
+@pytest.mark.parametrize("differing", [(), (0,), (1,), (0, 1, 2)])
+def test_fp8_queries(differing):
+    inputs = qkv(queries=3, keys=8, kv_heads=2, dtype=FP8)
+    scales = [floats(2 if i in differing else 1, 2).abs().add(0.25).expand(2, 2) for i in range(3)]
+    out = fa3.flash_attn_func(*inputs, None, False, None, *scales)
+    factors = (scales[0].repeat_interleave(2, 1), *scales[1:])
+    right = expected(*(x.double() * factor[:, None, :, None] for x, factor in zip(inputs, factors, strict=True)))
+    assert out.dtype == torch.bfloat16
+    assert worst_row(out, right[0]) <= (1e-2 if differing else 6e-2)
+
+
+def test_fp8_tokens_join_an_fp8_cache():
+    (q, new_k, new_v), (_, k, v) = qkv(queries=2, keys=2), qkv(keys=8, dtype=FP8)
+    with pytest.raises(TypeError, match="must be FP8"):
+        fa3.flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=6)
+    new_k, new_v = new_k.to(FP8), new_v.to(FP8)
+    check(fa3.flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=6), expected(q, k, v))
+    assert all(torch.equal(cache[:, 6:].float(), new.float()) for cache, new in ((k, new_k), (v, new_v)))
+
+    # An eighth of a turn takes (448, 448) to (0, 634), which saturates.
+    largest, tables = torch.full_like(new_k, 448), 2 * [torch.full_like(angles(8, 64)[0], 0.75).to(FP8)]
+    fa3.flash_attn_with_kvcache(q, k, v, largest, new_v, None, *tables, 6)
+    assert k[:, 6:].float().view(2, 2, -1, 2).flatten(0, 2).unique(dim=0).tolist() == [[0, 448]]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fmha.vllm
+from flash_support import alibi_bias
 from support import DEVICE, band, check, expected, ints, needs_gpu, normal, paged
 
 needs_vllm = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
@@ -50,8 +51,9 @@ def gqa_metadata(table, **fields):
     return backend().get_builder_cls()(None, [], config, DEVICE).build(0, common_metadata(table, **fields))
 
 
-def gqa_layer(window=None, cache="auto", **options):
-    return backend(kv_cache_dtype=cache).get_impl_cls()(4, 64, 0.1, 2, options.pop("slopes", None), window, cache, **options)
+def gqa_layer(slopes=None, window=None, cache="auto", **options):
+    with DEVICE:
+        return backend(kv_cache_dtype=cache).get_impl_cls()(4, 64, 0.1, 2, slopes, window, cache, **options)
 
 
 def gqa_cache(dtype=torch.bfloat16, order=(0, 2, 1, 3)):
@@ -72,8 +74,7 @@ def check_step(out, q, k, v, left=None, right=0, queries=QUERIES, keys=KEYS, slo
     for b, (start, stop) in enumerate(itertools.pairwise(starts)):
         if count := stop - start:
             if slopes is not None:
-                ahead = torch.arange(keys[b]) - torch.arange(keys[b] - count, keys[b])[:, None, None]
-                options["bias"] = (-torch.tensor(slopes)[:, None] * ahead.abs()).to(DEVICE)
+                options["bias"] = alibi_bias(torch.tensor(slopes, device=DEVICE), count, keys[b])
             seen = k[None, b, : keys[b]], v[None, b, : keys[b]], band(count, keys[b], left, right)
             check(out[None, start:stop], expected(q[None, start:stop], *seen, **{"scale": 0.1, **options}))
     assert (out[starts[-1] :] == 7).all()
@@ -124,9 +125,10 @@ def test_refuses_at_start(layer, reason):
 @pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 1, 2, 3)], ids=["NHD", "HND"])
 def test_layers_of_several_kinds_share_a_step(order):
     (k, v, cache, table), q, sinks = gqa_cache(order=order), normal(sum(QUERIES) + PADDING, 4, 64), normal(4)
-    metadata = gqa_metadata(table)
+    metadata, slopes = gqa_metadata(table), [0.5, 0.25, 0.1, 0.0]
     for _ in range(2):
         check_step(forward(gqa_layer(), q, cache, metadata), q, k, v)
+        check_step(forward(gqa_layer(slopes), q, cache, metadata), q, k, v, slopes=slopes)
         out = forward(gqa_layer(window=9, logits_soft_cap=1.5, sinks=sinks), q, cache, metadata)
         check_step(out, q, k, v, left=8, softcap=1.5, sink=sinks)
 

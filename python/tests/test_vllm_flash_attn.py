@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash_support import no_copy_of
+from flash_support import alibi_bias, no_copy_of
 from fmha.compat.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata, is_fa_version_supported
 from support import band, check, expected, floats, ints, normal, paged, qkv
 
@@ -49,6 +49,12 @@ def test_descales_of_each_ragged_sequence():
         step(q, k, v, None, k_descale=descale[0])
 
 
+def test_alibi():
+    q, (_, k, v), slopes = normal(4, 4, 64), qkv(keys=16), floats(4).abs()
+    bias = alibi_bias(slopes, 3, 16)
+    check(step(q, k, v, None, alibi_slopes=slopes)[None, 1:], expected(q[None, 1:], k[1:], v[1:], band(3, 16, 8, 0), bias=bias))
+
+
 def test_mla_decode():
     q, rows = normal(4, 2, 576), normal(2, 16, 1, 576)
     pages, table = paged(rows, 8)
@@ -72,7 +78,7 @@ def test_prefill_and_each_versions_lse(fa_version, blank):
 @pytest.mark.parametrize(
     ("name", "error"),
     [
-        *((name, NotImplementedError) for name in ("alibi_slopes", "dropout_p", "cp_world_size", "mask_mod")),
+        *((name, NotImplementedError) for name in ("dropout_p", "cp_world_size", "mask_mod")),
         *((name, ValueError) for name in ("fa_version", "cu_seqlens_k")),
     ],
 )

@@ -1,17 +1,14 @@
 """The forward pass that the three FlashAttention layers share."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
 from .._attention import UNBOUNDED, attention
 from .._devices import device_for, selected_simulator
 from .._operation import require_tensor
-from .._types import AttentionKeywords, Result
+from .._types import AttentionKeywords
 from ._conventions import number, refuse
 from ._sequences import batch_of, checked, cut_to_used, in_a_sequence, places
-from ._views import attention_over_views
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 """Those of q, K and V: f32 `[batch, kv_heads]`."""
@@ -36,17 +33,15 @@ def keywords(
     """Their options as fmha's. Every call starts here, so what the library lacks is refused before any write."""
     require_tensor("q", q)
     refuse(dropout_p=dropout_p != 0)
-    refuse(alibi_slopes=alibi_slopes is not None)
-    refuse(attention_chunk=attention_chunk > 0)
-    if q.dtype == torch.float8_e4m3fn:
-        raise NotImplementedError("fmha does not support a `q` in float8_e4m3fn; a 16-bit one can read an FP8 cache")
     left, right = (UNBOUNDED if side < 0 else side for side in map(number, window_size))
-    splits, margin = number(num_splits), number(sm_margin)
+    chunk, splits, margin = map(number, (attention_chunk, num_splits, sm_margin))
     return {
         "scale": number(softmax_scale),
         "causal": bool(causal),
         "band": None if left == right == UNBOUNDED else (left, right),
+        "chunk": chunk if chunk > 0 else None,
         "softcap": number(softcap) or None,
+        "alibi_slopes": alibi_slopes.contiguous() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
         "splits": splits if splits > 0 else None,
         "max_sms": _sm_count(q.device) - margin if margin else None,
     }
@@ -79,7 +74,6 @@ def attend(
     descales: Descales = NO_DESCALES,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
-    leftpad: Tensor | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`out`, and `lse` with the heads before the tokens. A cache is copied only to pad or join its heads."""
@@ -95,8 +89,19 @@ def attend(
     v_ratio = None
     if k.dtype == torch.float8_e4m3fn:
         refuse(qv=qv is not None)
-        options["k_scale"], k_ratio = _descale("k_descale", descales[1], batch_of(q, cu_seqlens_q), k)
-        options["v_scale"], v_ratio = _descale("v_descale", descales[2], batch_of(q, cu_seqlens_q), v)
+        batch = batch_of(q, cu_seqlens_q)
+        k_scale, k_ratio = _descale("k_descale", descales[1], batch, k)
+        options["k_scale"] = k_scale
+        options["v_scale"], v_ratio = _descale("v_descale", descales[2], batch, v)
+        if q.dtype == k.dtype:
+            q_scale, q_ratio = _descale("q_descale", descales[0], batch, k)
+            if q_ratio is not None:
+                k_ratio = q_ratio if k_ratio is None else q_ratio * k_ratio
+            if k_ratio is None:
+                options["q_scale"] = q_scale
+            else:
+                # Eight bits have no room for each sequence's ratio.
+                q, options["k_scale"] = q.bfloat16(), k_scale * q_scale
         q = _scaled(q, k_ratio, cu_seqlens_q)
 
     is_mla = qv is not None and (k.shape[-1], v.shape[-1]) == MLA_WIDTHS
@@ -121,13 +126,11 @@ def attend(
 
     is_final = v_ratio is None and [*q.shape[:-1], v.shape[-1]] == shape
     options["out"] = out if is_final else None
-    found: Result
     own_v = None if is_mla else v
-    if leftpad is not None:
-        found = attention_over_views(q, k, own_v, options, leftpad, with_lse)
+    if with_lse:
+        result, lse = attention(q, k, own_v, return_lse=True, **options)
     else:
-        found = attention(q, k, own_v, return_lse=True, **options) if with_lse else attention(q, k, own_v, **options)
-    result, lse = (found, None) if isinstance(found, Tensor) else cast(tuple[Tensor, Tensor], found)
+        result, lse = attention(q, k, own_v, **options), None
     if not is_final:
         result = _scaled(result[..., : shape[-1]].reshape(shape), v_ratio, cu_seqlens_q)
         result = result.contiguous() if out is None else _written(out, result, cu_seqlens_q)

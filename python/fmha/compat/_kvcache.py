@@ -8,7 +8,7 @@ from torch import Tensor
 from .._cache import append
 from .._operation import require_tensor
 from .._types import AttentionKeywords
-from ._conventions import number
+from ._conventions import number, refuse
 from ._flash import MLA_WIDTHS, NO_DESCALES, Descales, attend, padded, unit_stride, width
 from ._sequences import batch_of, checked, in_a_sequence, own_pages, places, slots
 
@@ -53,12 +53,16 @@ def append_and_attend(
     k, v, cu_seqlens_q = cache.k, cache.v, options.get("cu_seqlens_q")
     for name, tensor, offsets in (("q", q, cu_seqlens_q), ("k_cache", k, None), ("v_cache", v, None)):
         _check_rank(name, tensor, offsets)
+    refuse(qv=qv is not None and k.dtype == torch.float8_e4m3fn)
     batch = batch_of(q, cu_seqlens_q)
     table = _table(cache, batch)
     capacity = k.shape[1] * (1 if table is None else table.shape[1])
     count = _count(new, batch, q)
     lens = _lengths(cache.seqlens, batch, 0 if isinstance(count, Tensor) else count, capacity, q)
     leftpad = None if cache.leftpad is None else checked("cache_leftpad", cache.leftpad, [batch], q)
+    if (slopes := options["alibi_slopes"]) is not None:
+        require_tensor("alibi_slopes", slopes)
+        checked("alibi_slopes", slopes, [batch, q.shape[-2]][-min(slopes.dim(), 2) :], q, torch.float32)
     is_rotated = rotary.cos is not None or rotary.sin is not None
 
     if new.k is not None or new.v is not None or is_rotated:
@@ -73,7 +77,7 @@ def append_and_attend(
             q_sequences, q_offsets = places(q, cu_seqlens_q)
             q = _rotated(q, rotary, starts[q_sequences] + q_offsets if has_mask else starts[q_sequences])
         pages = own_pages(batch, q) if table is None else table
-        targets = slots(k, pages, sequences, lens[sequences] + offsets, (k.shape[1], 1))
+        targets = slots(k, pages, sequences, lens[sequences] + offsets)
         if new.cu_seqlens is not None:
             targets = targets.where(in_a_sequence(new_k, new.cu_seqlens), -1)
         _append(k, v, new_k.flatten(0, -3), new.v.flatten(0, -3), targets.flatten())
@@ -84,7 +88,22 @@ def append_and_attend(
     if lens is None and (table is not None or leftpad is not None):
         lens = q.new_full([batch], capacity, dtype=torch.int32)
     options = options | {"kv_lens": lens, "page_table": table}
-    return attend(q, k, v, options, with_lse, is_cache=True, qv=qv, descales=descales, leftpad=leftpad, out=out)
+    if leftpad is not None and lens is not None:
+        ranges = _after_padding(q, cu_seqlens_q, lens.clamp(0, capacity), leftpad.clamp(0, capacity), options["chunk"])
+        options |= {"key_ranges": ranges, "chunk": None}
+    return attend(q, k, v, options, with_lse, is_cache=True, qv=qv, descales=descales, out=out)
+
+
+def _after_padding(q: Tensor, cu_seqlens: Tensor | None, lens: Tensor, leftpad: Tensor, chunk: int | None) -> Tensor:
+    """Each query's range of keys. Their chunks start where the padding ends, and the library's at key 0."""
+    sequences, offsets = places(q, cu_seqlens)
+    first, end = leftpad[sequences], lens[sequences]
+    if chunk is not None:
+        count = q.shape[1] if cu_seqlens is None else cu_seqlens.diff()[sequences]
+        position = end.long() - count + offsets
+        start = position - (position - first) % chunk
+        first, end = start.maximum(first).int(), (start + chunk).minimum(end).int()
+    return torch.stack([first, end], -1).expand(*q.shape[:-2], 2).contiguous()
 
 
 def _check_rank(name: str, tensor: Tensor, cu_seqlens: Tensor | None) -> None:
@@ -149,25 +168,32 @@ def _rotated(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     tables = (("rotary_cos", cos), ("rotary_sin", sin))
     cos, sin = (checked(name, it, list(cos.shape), x, it.dtype)[rows][..., None, :].float() for name, it in tables)
     pairs, axis = ((half, 2), -1) if rotary.interleaved else ((2, half), -2)
-    real, imaginary = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
+    real, imaginary = x[..., : 2 * half].float().unflatten(-1, pairs).unbind(axis)
     turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
+    if x.dtype == torch.float8_e4m3fn:
+        # torch's conversion does not saturate.
+        turned = turned.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
     return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * half :]], -1)
 
 
 def _append(k: Tensor, v: Tensor, new_k: Tensor, new_v: Tensor, targets: Tensor) -> None:
+    ones = None
     if k.dtype == torch.float8_e4m3fn:
-        raise NotImplementedError("fmha does not support new `k` and `v` for an FP8 cache here: use `fmha.append`")
+        if not new_k.dtype == new_v.dtype == k.dtype:
+            raise TypeError("new `k` and `v` must be FP8, as the cache is; `fmha.append` quantises 16-bit ones")
+        # The library appends 16-bit rows, and these come back to their own bits.
+        new_k, new_v, ones = new_k.bfloat16(), new_v.bfloat16(), k.new_ones([k.shape[2]], dtype=torch.float32)
     if (new_k.shape[1:], new_v.shape[1:], k.shape[:2]) != (k.shape[2:], v.shape[2:], v.shape[:2]):
         shapes = [list(x.shape) for x in (new_k, new_v, k, v)]
         raise ValueError(f"the rows of `k` and `v` do not fit `k_cache` and `v_cache`: they are {shapes}")
     if k.shape[-1] == v.shape[-1] == width(k.shape[-1]):
-        append(k, unit_stride(new_k), targets, v=v, new_v=unit_stride(new_v))
+        append(k, unit_stride(new_k), targets, v=v, new_v=unit_stride(new_v), k_scale=ones, v_scale=ones)
         return
     if (k.shape[-1], v.shape[-1]) == MLA_WIDTHS:
-        append(v, unit_stride(new_v), targets, k_rope=k, new_k_rope=unit_stride(new_k))
+        append(v, unit_stride(new_v), targets, k_rope=k, new_k_rope=unit_stride(new_k), k_scale=ones)
         return
     for cache, rows in ((k, new_k), (v, new_v)):
         wide = padded(cache, width(cache.shape[-1]))
-        append(wide, unit_stride(padded(rows, wide.shape[-1])), targets)
+        append(wide, unit_stride(padded(rows, wide.shape[-1])), targets, k_scale=ones)
         if wide is not cache:
             cache.copy_(wide[..., : cache.shape[-1]])

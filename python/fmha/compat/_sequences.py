@@ -46,14 +46,14 @@ def in_a_sequence(x: Tensor, cu_seqlens: Tensor) -> Tensor:
     return (tokens >= cu_seqlens[0]) & (tokens < cu_seqlens[-1])
 
 
-def slots(cache: Tensor, table: Tensor, sequences: Tensor, positions: Tensor, steps: tuple[int, int]) -> Tensor:
-    """`page * steps[0] + row * steps[1]` for each position; -1 past the end of its table, or on a bad page."""
+def slots(cache: Tensor, table: Tensor, sequences: Tensor, positions: Tensor) -> Tensor:
+    """`page * page_size + row` for each position; -1 past the end of its table, or on a bad page."""
     count, page_size = cache.shape[:2]
     columns = positions // page_size
     held = columns.clamp(0, table.shape[1] - 1)
     pages = table[sequences, held]
     is_valid = (columns == held) & (pages >= 0) & (pages < count)
-    return (pages * steps[0] + positions % page_size * steps[1]).where(is_valid, -1).int()
+    return (pages * page_size + positions % page_size).where(is_valid, -1).int()
 
 
 def cut_to_used(

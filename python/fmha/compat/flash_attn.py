@@ -1,6 +1,6 @@
 """The inference functions of FlashAttention-2.
 
-Dropout and ALiBi are refused. Results are always deterministic.
+Dropout is refused. Results are always deterministic.
 """
 
 from torch import Tensor

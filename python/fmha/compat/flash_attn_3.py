@@ -1,8 +1,8 @@
 """The inference functions of FlashAttention-3's `flash_attn_interface`, each of which also takes `out`.
 
-`attention_chunk` and FP8 queries are refused. A descale counts only if its tensor is FP8, as with them. fmha decides
-how to pack heads and schedules at each call, so `pack_gqa` and `scheduler_metadata` change nothing. Results are always
-deterministic, and `lse` is minus infinity for a row that sees no key.
+A descale counts only if its tensor is FP8, as with them. fmha decides how to pack heads and schedules at each call, so
+`pack_gqa` and `scheduler_metadata` change nothing. Results are always deterministic, and `lse` is minus infinity for a
+row that sees no key.
 """
 
 import math

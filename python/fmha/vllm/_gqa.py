@@ -75,9 +75,9 @@ class FmhaImpl(AttentionImpl[FmhaMetadata]):
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        refuse(alibi_slopes=alibi_slopes is not None)
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._options: AttentionKeywords = {
             "scale": self.scale,
@@ -85,7 +85,8 @@ class FmhaImpl(AttentionImpl[FmhaMetadata]):
             # `causal` cuts off its right side.
             "band": None if sliding_window is None else (sliding_window - 1, sliding_window - 1),
         }
-        self._kind = (num_heads, head_size, num_kv_heads, kv_cache_dtype, sinks is None, *self._options.values())
+        lacks = (sinks is None, alibi_slopes is None)
+        self._kind = (num_heads, head_size, num_kv_heads, kv_cache_dtype, *lacks, *self._options.values())
 
     def do_kv_cache_update(
         self, layer: AttentionLayer, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -111,7 +112,7 @@ class FmhaImpl(AttentionImpl[FmhaMetadata]):
         if (step := attn_metadata) is None:
             # vLLM is measuring the model's memory, and has no cache yet.
             return output.zero_()
-        options = self._options.copy()
+        options = self._options | {"alibi_slopes": self.alibi_slopes}
         if self.sinks is not None:
             options["sink"] = self.sinks.float()
         if not self._has_cache:
