@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import indexer, layer_rows, layer_time, serving, slow, v4
+from . import indexer, layer_rows, layer_time, modifiers, serving, slow, v4
 from .dense import Dense, Fp8Cache, Paged, Sm80, Uneven, Window
 from .workload import Workload
 
@@ -68,6 +68,7 @@ _GROUPS: dict[str, Sequence[Workload]] = {
     "v4-csa-decode": [v4.CsaDecode(batch, 64, 512) for batch in (1, 32, 128)],
     **serving.GROUPS,
     **slow.GROUPS,
+    **modifiers.GROUPS,
     **layer_rows.GROUPS,
     **layer_time.GROUPS,
     **indexer.GROUPS,

@@ -51,12 +51,19 @@ class AttentionKeywords(SharedKeywords, total=False):
     n_comp: int | None
     swa_len: int | None
     sink_bias: Tensor | None
+    chunk: int | None
+    key_ranges: Tensor | None
+    bias: Tensor | None
+    alibi_slopes: Tensor | None
     cu_seqlens_k: Tensor | None
     max_seqlen_k: int | None
     k_scale: Tensor | None
     v_scale: Tensor | None
     q_rope: Tensor | None
     k_rope: Tensor | None
+    page_offsets: Tensor | None
+    page_indices: Tensor | None
+    last_page_lens: Tensor | None
 
 
 class SparseKeywords(SharedKeywords, total=False):

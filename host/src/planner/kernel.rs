@@ -28,7 +28,9 @@ impl Kernel {
             let has_v41 = problem.keys.pools().any(|pool| pool.format.quantised().is_some());
             let tiling = family.sparse_tiling().filter(|_| family.reads_v41() == has_v41)?;
             let is_older_fp8 = |format| matches!(format, Format::Fp8V4 | Format::Fp8V32);
-            if matches!(family, Family::Sm90MlaSparse(_, true)) && problem.keys.pools().any(|pool| is_older_fp8(pool.format)) {
+            if matches!(family, Family::Sm90MlaSparse(_, true))
+                && problem.keys.pools().any(|pool| is_older_fp8(pool.format))
+            {
                 return None;
             }
             let clocks = |format| if format == Format::Plain { tiling.plain_clocks } else { tiling.fp8_clocks };
@@ -63,7 +65,9 @@ impl Kernel {
 
     /// The slabs of a dense kernel's K and V. A wider one than needed would only load zeros.
     pub fn width(&self) -> u32 {
-        self.family.tiling().map_or(0, |tiling| tiling.qk_dim.div_ceil(SLAB_COLUMNS) + tiling.v_dim.div_ceil(SLAB_COLUMNS))
+        self.family
+            .tiling()
+            .map_or(0, |tiling| tiling.qk_dim.div_ceil(SLAB_COLUMNS) + tiling.v_dim.div_ceil(SLAB_COLUMNS))
     }
 
     /// Whether it can run the sequences of `problem` that have up to so many `queries`.
@@ -76,6 +80,10 @@ impl Kernel {
             let width = self.family.sparse_tiling().map_or(0, |tiling| tiling.qk_dim as usize);
             return width == problem.head_dim || width > problem.head_dim && self.family.pads_sparse_keys();
         };
+        let needs_bias = problem.alibi_slopes.is_some() || problem.bias.is_some();
+        if needs_bias && !self.family.adds_bias() {
+            return false;
+        }
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
         if let Family::Sm90Decode(_) = self.family {
             return is_wide_enough && suits_decode(problem, tiling, queries);
@@ -91,6 +99,7 @@ impl Kernel {
         // Two sub-tiles leave too few threads to copy for decode.
         let suits_all_sizes = !(tiling.source == Source::Converted && tiling.subtiles > 1);
         tiling.softmax
+            && (!tiling.modifiers || (needs_bias || problem.softcap.is_some()) && problem.sink_bias.is_none())
             && is_wide_enough
             && takes_source
             && takes_values
@@ -142,10 +151,14 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
     let mut block = (rows + 160.0) * (keys + 24.0) * width / 5325.0;
     if tiling.subtiles == 3 && tiling.qk_dim > 64 {
         // A third sub-tile is nearly free only where the softmax sets the pace.
-        block *= 1.16;
+        block *= if tiling.qk_dim > 96 { 1.16 } else { 1.06 };
     }
     if tiling.source == Source::Converted && !matches!(family, Family::Sm90Mla(_)) {
         block += keys * width / 12.0;
+    }
+    if tiling.modifiers {
+        // It runs only the calls on which the other kernels lose that much.
+        block *= 0.7;
     }
     if family.shares_products() {
         // Not measured. Each CTA of the pair has half of the rows, and reads half as much of K and V. That counts for

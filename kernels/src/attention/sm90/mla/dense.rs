@@ -8,11 +8,12 @@ use fmha_params::kv::tma::Maps;
 use fmha_params::pipeline::layout::ROW_BYTES;
 
 use super::config::{IS_CONVERTED, QK_DIM};
-use super::thread::Thread;
-use super::{converted, copied};
 use super::source::KvSource;
 use super::stage::{Filler, Side, Stage};
+use super::thread::Thread;
+use super::{converted, copied};
 use crate::kv::tma::{BlockLoader, sharing_ctas};
+use crate::math::scores;
 use crate::pipeline::work::SharedWork;
 use crate::ptx::{pdl, warp};
 
@@ -65,7 +66,11 @@ impl KvSource for Dense<'_> {
     }
 
     fn wait_for_keys(self, stage: Stage, side: Side) {
-        if IS_CONVERTED { copied::wait_for_keys(stage, side, self.has_fp8()) } else { stage.wait_until_ready(side, false) }
+        if IS_CONVERTED {
+            copied::wait_for_keys(stage, side, self.has_fp8())
+        } else {
+            stage.wait_until_ready(side, false)
+        }
     }
 
     fn has_fp8(self) -> bool {
@@ -83,7 +88,12 @@ impl KvSource for Dense<'_> {
     }
 
     fn masks(self, work: SharedWork) -> Span {
-        warp::uniform_span(work.read().view.unmasked_blocks(self.args.schedule.tokens_of_subtile(0), KEYS))
+        warp::uniform_span(scores::unmasked_blocks(
+            self.args,
+            &work.read(),
+            self.args.schedule.tokens_of_subtile(0),
+            KEYS,
+        ))
     }
 
     fn is_unmasked(self, unmasked: &Span, block: u32, _keys: Stage) -> bool {
