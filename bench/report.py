@@ -18,6 +18,7 @@ PEERS = {
     "prefill are not timed",
     "deepgemm": "DeepGEMM's FP8 scores and SGLang's top-k, with their schedules made ahead and not timed",
     "fmha-random": "fmha on scores in random order",
+    "fmha-neighbour": "fmha on the nearest call that takes a fast path",
     "fmha-dense": "fmha on the same keys with no pages",
     "fmha-even": "fmha on as many keys, in sequences of one length",
     "fmha-two-calls": "fmha on the prefills and on the decodes, as two calls",
@@ -25,6 +26,7 @@ PEERS = {
     "fmha-tight": "fmha with a page table that is no wider than the lengths",
     "fmha-plain": "fmha on the same layers, with no shared schedule",
     "fmha-bf16": "fmha on the same values in a bf16 cache",
+    "fmha-ragged": "fmha on the same documents, as a ragged batch",
     "copy": "torch's copy from one tensor to another, which moves as many bytes as the row must",
 }
 

@@ -43,6 +43,10 @@
 // A window of `k` follows from `kv_lens`, and `extra_k` has a list, which is logical if it has `max_pages`.
 #define FMHA_KEYS_WINDOW_AND_LISTED 6
 
+// As `FMHA_KEYS_PAGED`, with lists in CSR form of at most `max_pages` each: `page_offsets`, `page_indices`, and
+// `last_page_lens` or `kv_lens`.
+#define FMHA_KEYS_PAGE_LISTS 7
+
 // The queries' own type.
 #define FMHA_FORMAT_PLAIN 0
 
@@ -170,7 +174,7 @@ typedef struct FmhaAttention {
     struct FmhaCache extra;
     // Tokens in each compressed entry of `extra_k`.
     size_t compression_ratio;
-    // Whether dense keys come with `kv_lens`.
+    // Whether dense keys, or page lists, come with `kv_lens`.
     bool kv_lens;
     bool k_as_v;
     bool transposed_v;
@@ -205,6 +209,12 @@ typedef struct FmhaAttention {
     // Skips the plan kernel, for layers after the first. The workspace's last run must have had the same description
     // but for this field, and the same lengths; if not, the results are wrong.
     bool reuse_schedule;
+    // With a `head_dim` of 576: `q` has the 512 latent channels, and `q_rope` the 64 rotary ones.
+    bool q_rope;
+    // The same for `k` and `k_rope`. It needs `k_as_v`.
+    bool k_rope;
+    // With `FMHA_KEYS_PAGE_LISTS`: the entries of `page_indices`.
+    size_t page_indices;
 } FmhaAttention;
 
 // Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.
@@ -253,6 +263,8 @@ typedef struct FmhaAppend {
     bool no_pow2_scale;
     // Whether `slots` holds `int64_t`, and not `int32_t` or `uint32_t`. One outside the cache is skipped.
     bool i64_slots;
+    // With a `head_dim` of 576 and `k_as_v`: `new_k_rope` and `k_rope` have the last 64 channels.
+    bool k_rope;
 } FmhaAppend;
 
 // Takes `x` [tokens, heads, head_dim] through `transform` at `positions`, into `out`, which may be `x`.

@@ -1,7 +1,7 @@
 //! From C descriptions to Rust operations.
 
+use fmha::{AlibiSlopes, Bias, Compress, NormRope, Quantise, RowTransform};
 use fmha::{Append, Arch, DType, Format, Keys, Mask, Merge, Pool, Problem, Queries, Selection, SinkBias};
-use fmha::{Compress, NormRope, Quantise, RowTransform};
 
 use crate::descriptions::*;
 use crate::status::{Result, invalid};
@@ -53,15 +53,23 @@ impl FmhaAttention {
         let default = Problem::new(dtype, self.heads, self.head_dim, queries, self.source()?);
         let sparse = matches!(default.keys, Keys::Gathered { .. });
         let biases = [None, Some(SinkBias::PerHead), Some(SinkBias::Shared)];
+        let slopes = [None, Some(AlibiSlopes::PerHead), Some(AlibiSlopes::PerSequence)];
         Ok(default
             .kv_heads(given(self.kv_heads).unwrap_or(default.kv_heads))
             .v_dim(given(self.v_dim).unwrap_or(default.v_dim))
             .kv_lens(self.kv_lens)
+            .page_indices((self.keys == FMHA_KEYS_PAGE_LISTS).then_some(self.page_indices))
             .k_as_v(self.k_as_v || sparse)
+            .q_rope(self.q_rope)
+            .k_rope(self.k_rope)
             .transposed_v(self.transposed_v)
             .format(if sparse { Format::Plain } else { format(self.cache.format)? })
             .fp8_queries(fp8_queries)
             .mask(self.visible()?)
+            .chunk(given(self.chunk))
+            .key_ranges(self.key_ranges)
+            .bias(self.bias(default.dtype)?)
+            .alibi_slopes(choose("alibi_slopes", self.alibi_slopes, &slopes)?)
             .scale(given(self.scale).unwrap_or(default.scale))
             .softcap(given(self.softcap))
             .sink(self.sink)
@@ -88,13 +96,15 @@ impl FmhaAttention {
             ("k_total", self.k_total, self.keys == FMHA_KEYS_RAGGED),
             ("k_len", self.k_len, self.keys < FMHA_KEYS_PAGED),
             ("cache.page_size", self.cache.page_size, self.keys >= FMHA_KEYS_PAGED),
-            ("extra.page_size", self.extra.page_size, self.keys >= FMHA_KEYS_LISTED),
+            ("extra.page_size", self.extra.page_size, listed || positional || beside_list),
+            ("page_indices", self.page_indices, self.keys == FMHA_KEYS_PAGE_LISTS),
             ("cache.topk", self.cache.topk, listed),
             ("extra.topk", self.extra.topk, listed || beside_list && self.extra.page_size > 0),
             ("compression_ratio", self.compression_ratio, positional && self.extra.page_size > 0),
             ("window", self.window, positional || beside_list || self.mask == FMHA_MASK_WINDOW),
             ("band_left or band_right", self.band_left | self.band_right, self.mask == FMHA_MASK_BAND),
             ("n_comp, swa_len or segment_causal", segments, self.mask == FMHA_MASK_SEGMENTED),
+            ("bias_keys", self.bias_keys, self.bias != FMHA_BIAS_NONE),
         ];
         match fields.into_iter().find(|&(_, value, applies)| value != 0 && !applies) {
             Some((name, ..)) => {
@@ -114,7 +124,7 @@ impl FmhaAttention {
         match self.keys {
             FMHA_KEYS_DENSE => Ok(Keys::Dense { len: self.k_len }),
             FMHA_KEYS_RAGGED => Ok(Keys::Ragged { total: self.k_total, max_len: self.k_len }),
-            FMHA_KEYS_PAGED => {
+            FMHA_KEYS_PAGED | FMHA_KEYS_PAGE_LISTS => {
                 Ok(Keys::Paged { pages: cache.pages, page_size: cache.page_size, max_pages: cache.max_pages })
             }
             FMHA_KEYS_LISTED => sparse(cache.listed(), extra.listed()),
@@ -125,6 +135,13 @@ impl FmhaAttention {
             FMHA_KEYS_WINDOW_AND_LISTED => sparse(window, extra.logical_if_paged()),
             number => choose("keys", number, &[]),
         }
+    }
+
+    fn bias(&self, of_queries: DType) -> Result<Option<Bias>> {
+        let dtype = choose("bias", self.bias, &[None, Some(of_queries), Some(DType::F32), Some(DType::Bool)])?;
+        let [batch, queries] = if self.ragged_q { [1, self.q_total] } else { [self.batch, self.q_len] };
+        let room = self.k_len.max(self.cache.page_size.saturating_mul(self.cache.max_pages));
+        Ok(dtype.map(|dtype| Bias::new(dtype, [batch, self.heads, queries, given(self.bias_keys).unwrap_or(room)])))
     }
 
     fn visible(&self) -> Result<Mask> {
@@ -148,6 +165,7 @@ impl FmhaAppend {
         Ok(default
             .v_dim(given(self.v_dim).unwrap_or(default.v_dim))
             .k_as_v(self.k_as_v)
+            .k_rope(self.k_rope)
             .format(format(self.format)?)
             .slots_dtype(if self.i64_slots { DType::I64 } else { DType::I32 })
             .transform(given(self.transform).map(FmhaRowTransform::steps).transpose()?)

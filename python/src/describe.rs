@@ -1,7 +1,7 @@
 //! The operation that a call's tensors and options stand for.
 
 use fmha::Operand::{self, *};
-use fmha::{DType, Keys, Mask, Merge, Pool, Problem, Queries, Selection};
+use fmha::{DType, Keys, Mask, Merge, Pool, Problem, Queries, Selection, limits};
 
 use crate::error::{Result, invalid};
 use crate::options::Options;
@@ -20,13 +20,32 @@ pub fn attention(shapes: &Shapes, options: &mut Options) -> Result<Problem> {
         let shared = shapes.dims(SinkBias, ["heads or 1"])? == [1];
         problem.sink_bias = Some(if shared { fmha::SinkBias::Shared } else { fmha::SinkBias::PerHead });
     }
+    if shapes.has(AlibiSlopes) {
+        let is_shared = shapes.rank(AlibiSlopes)? < 2;
+        problem.alibi_slopes =
+            Some(if is_shared { fmha::AlibiSlopes::PerHead } else { fmha::AlibiSlopes::PerSequence });
+    }
     Ok(problem
+        .chunk(options.count("chunk")?)
+        .key_ranges(shapes.has(KeyRanges))
+        .bias(shapes.has(Bias).then(|| bias(shapes, problem.dtype)).transpose()?)
         .kv_heads(kv_heads)
         .kv_lens(shapes.has(KvLens))
+        .page_indices(shapes.has(PageIndices).then(|| shapes.last_dim(PageIndices)).transpose()?)
         .k_as_v(!shapes.has(V))
+        .q_rope(shapes.has(QRope))
+        .k_rope(shapes.has(KRope))
         .transposed_v(transposed_v)
         .format(shapes.format_for(K, problem.head_dim)?)
         .mask(mask(options)?))
+}
+
+fn bias(shapes: &Shapes, of_queries: DType) -> Result<fmha::Bias> {
+    let shape = match shapes.has(CuSeqlensQ) {
+        true => shapes.dims(Bias, ["heads", "total", "keys"]).map(|[heads, total, keys]| [1, heads, total, keys]),
+        false => shapes.dims(Bias, ["batch", "heads", "tokens", "keys"]),
+    };
+    Ok(fmha::Bias::new(shapes.dtype_among(Bias, &[DType::F32, of_queries, DType::Bool])?, shape?))
 }
 
 pub fn sparse_attention(shapes: &Shapes, options: &mut Options) -> Result<Problem> {
@@ -60,7 +79,7 @@ pub fn merge(shapes: &Shapes, options: &mut Options) -> Result<Merge> {
 }
 
 pub fn index_topk(shapes: &Shapes, options: &mut Options) -> Result<fmha::IndexTopk> {
-    let (queries, heads, _) = queries(shapes, options.count("max_seqlen_q")?)?;
+    let (queries, heads) = queries(shapes, options.count("max_seqlen_q")?)?;
     let topk = options.count("topk")?.ok_or_else(|| invalid("topk is missing"))?;
     let index = fmha::IndexTopk::new(shapes.format(K)?, heads, queries, keys(shapes, None)?.0, topk);
     Ok(index
@@ -75,10 +94,10 @@ pub const PAGED: [&str; 4] = ["pages", "page_size", "kv_heads", "dim"];
 
 /// What dense and sparse attention share.
 fn problem(shapes: &Shapes, keys: Keys, options: &mut Options) -> Result<Problem> {
-    let (queries, heads, dim) = queries(shapes, options.count("max_seqlen_q")?)?;
+    let (queries, heads) = queries(shapes, options.count("max_seqlen_q")?)?;
     let dtype = shapes.dtype_among(Q, &[DType::Bf16, DType::F16, DType::U8])?;
     let fp8_queries = dtype == DType::U8;
-    let problem = Problem::new(if fp8_queries { DType::Bf16 } else { dtype }, heads, dim, queries, keys);
+    let problem = Problem::new(if fp8_queries { DType::Bf16 } else { dtype }, heads, shapes.head_dim(Q, QRope)?, queries, keys);
     let unnormalised = options.flag("unnormalised")?;
     Ok(problem
         .scale(options.value("scale")?.unwrap_or(problem.scale))
@@ -95,17 +114,17 @@ fn problem(shapes: &Shapes, keys: Keys, options: &mut Options) -> Result<Problem
         .arch(options.arch()?))
 }
 
-/// The queries, their heads and their channels.
-fn queries(shapes: &Shapes, max_len: Option<usize>) -> Result<(Queries, usize, usize)> {
+/// The queries, and their heads.
+fn queries(shapes: &Shapes, max_len: Option<usize>) -> Result<(Queries, usize)> {
     if shapes.has(CuSeqlensQ) {
-        let [total, heads, dim] = shapes.dims(Q, ["total", "heads", "dim"])?;
+        let [total, heads, _] = shapes.dims(Q, ["total", "heads", "dim"])?;
         let [offsets] = shapes.dims(CuSeqlensQ, ["batch + 1"])?;
-        Ok((Queries::Ragged { batch: offsets.saturating_sub(1), total, max_len: max_len.unwrap_or(total) }, heads, dim))
+        Ok((Queries::Ragged { batch: offsets.saturating_sub(1), total, max_len: max_len.unwrap_or(total) }, heads))
     } else if max_len.is_some() {
         Err(invalid("max_seqlen_q goes with cu_seqlens_q"))
     } else {
-        let [batch, len, heads, dim] = shapes.dims(Q, ["batch", "tokens", "heads", "dim"])?;
-        Ok((Queries::Dense { batch, len }, heads, dim))
+        let [batch, len, heads, _] = shapes.dims(Q, ["batch", "tokens", "heads", "dim"])?;
+        Ok((Queries::Dense { batch, len }, heads))
     }
 }
 
@@ -114,8 +133,15 @@ fn keys(shapes: &Shapes, max_len: Option<usize>) -> Result<(Keys, usize)> {
     if shapes.has(CuSeqlensK) {
         let [total, kv_heads, _] = shapes.dims(K, ["total", "kv_heads", "dim"])?;
         Ok((Keys::Ragged { total, max_len: max_len.unwrap_or(total) }, kv_heads))
+    } else if shapes.has(PageIndices) {
+        let ([pages, page_size, kv_heads, _], [entries]) =
+            (shapes.dims(K, PAGED)?, shapes.dims(PageIndices, ["entries"])?);
+        let most = max_len.map_or(limits::KEYS / page_size.max(1), |len| len.div_ceil(page_size.max(1)));
+        Ok((Keys::Paged { pages, page_size, max_pages: entries.min(most) }, kv_heads))
     } else if max_len.is_some() {
-        Err(invalid("max_seqlen_k goes with cu_seqlens_k; to bound a paged cache, pass page_table[:, :pages]"))
+        Err(invalid(
+            "max_seqlen_k goes with cu_seqlens_k or page_indices; to bound a table, pass page_table[:, :pages]",
+        ))
     } else if shapes.has(PageTable) {
         let [pages, page_size, kv_heads, _] = shapes.dims(K, PAGED)?;
         Ok((Keys::Paged { pages, page_size, max_pages: max_pages(shapes, PageTable)? }, kv_heads))

@@ -55,6 +55,17 @@ fn scores_and_sinks() {
 }
 
 #[test]
+fn chunks_ranges_and_biases() {
+    let probe = || Case::probe(2, 5);
+    holds(&probe(), "--chunk=2", &[(3.5, 2.0), (5.0, 1.0)]);
+    holds(&probe().ints("key_ranges", &[2, 2], &[1, 1 << 40, 3, -1]), "--causal", &[(3.0, 3.0), (0.0, 0.0)]);
+    holds(&probe().with("bias", Tensor::list("BOOL", &[5], &[1.0, 0.0, 0.0, 0.0, 1.0])), "", &[(3.0, 2.0); 2]);
+    let bias = Tensor::list("F64", &[1, 1, 1, 2], &[0.0, LN_2]);
+    holds(&Case::probe(1, 2).with("bias", bias), "", &[(5.0 / 3.0, 3.0)]);
+    holds(&Case::probe(1, 2).with("alibi_slopes", Tensor::list("F32", &[1], &[LN_2])), "", &[(5.0 / 3.0, 1.5)]);
+}
+
+#[test]
 fn sources_of_keys() {
     let (q, rows) = (Tensor::new("BF16", &[3, 1, 64], |_| 0.0), |case: &Case, name| case.0[name].clone());
     let dense = Case::probe(1, 8);
@@ -72,6 +83,31 @@ fn sources_of_keys() {
         reshaped(&[4, 2, 1, 64]).with("q", q).ints("cu_seqlens_q", &[3], &[0, 1, 3]).ints("kv_lens", &[2], &[1, 6]);
     let paged = paged.ints("page_table", &[2, 3], &[3, -1, 1 << 40, -1, 0, 1]);
     holds(&paged, "--window=2", &[(7.0, 1.0), (2.5, 2.0), (3.5, 2.0)]);
+
+    let lists = paged.without("page_table").ints("page_offsets", &[3], &[1, 2, 5]);
+    let lists = lists.ints("page_indices", &[5], &[9, 3, -1, 0, 1]);
+    holds(&lists, "--window=2", &[(7.0, 1.0), (2.5, 2.0), (3.5, 2.0)]);
+    lists.clone().ints("kv_lens", &[2], &[3, 6]).run("").refused("sequence 0 too few pages");
+    let lists = lists.without("kv_lens").ints("last_page_lens", &[2], &[2, 1]);
+    holds(&lists, "--window=2", &[(7.5, 2.0), (1.5, 2.0), (2.5, 2.0)]);
+    lists.run("").refused("`page_indices` holds -1 at [2]");
+    lists.clone().ints("last_page_lens", &[2], &[3, 1]).run("").refused("`last_page_lens` holds 3");
+    lists.ints("page_offsets", &[3], &[2, 1, 5]).run("").refused("must not descend");
+}
+
+/// The rotary channels alone make the products 0 and 1.
+#[test]
+fn mla_in_two_tensors() {
+    let case = |tokens: usize, rope: &[usize]| {
+        Case(Default::default())
+            .with("q", Tensor::new("BF16", &[1, 512], |_| 0.0))
+            .with("q_rope", Tensor::new("BF16", &[1, 64], |_| 1.0))
+            .with("k", Tensor::new("BF16", &[1, rope[1], rope[2], 512], |index| (index[tokens] + 1) as f64))
+            .with("k_rope", Tensor::new("BF16", rope, |index| index[tokens] as f64 / 64.0))
+    };
+    holds(&case(1, &[1, 2, 1, 64]), &format!("--scale={LN_2}"), &[(5.0 / 3.0, 3.0)]);
+    holds(&case(2, &[1, 1, 2, 64]), &format!("--scale={LN_2} --layout=bhtd"), &[(5.0 / 3.0, 3.0)]);
+    case(1, &[1, 2, 1, 32]).run("").refused("`k_rope`");
 }
 
 /// e4m3's 1, 2, 4 and 8.

@@ -7,15 +7,16 @@ use fmha_params::ops::repack::RepackArgs;
 use fmha_params::pipeline::Batch;
 use fmha_params::tensor::Rows;
 
+use crate::Operand::{self, K, KvLens, Q, QRope, QScale, V};
 use crate::planner::Repacking;
-use crate::problem::saturate;
+use crate::problem::{dim_beside, saturate};
 use crate::tensors::{Operands, Tensor};
-use crate::{Keys, Operand, Problem};
+use crate::{Keys, Problem};
 
 /// What each copy is aligned to in the workspace: a line of the caches.
 const ALIGNMENT: u64 = 128;
 
-/// The copies of a call's inputs, which lie end to end: Q's, K's and V's.
+/// The copies of a call's inputs, which lie end to end in the workspace.
 #[derive(Clone, Copy)]
 pub(super) struct Copies {
     /// The caller's.
@@ -26,8 +27,7 @@ pub(super) struct Copies {
 impl Copies {
     /// Their room in the workspace, from any address on.
     pub fn bytes(&self) -> u64 {
-        let bytes: u64 = self.sizes().iter().sum();
-        if bytes == 0 { 0 } else { bytes + ALIGNMENT }
+        ALIGNMENT + self.tensors().map(|(_, tensor)| tensor.span.next_multiple_of(ALIGNMENT)).sum::<u64>()
     }
 
     pub fn launches(&self) -> usize {
@@ -35,20 +35,12 @@ impl Copies {
     }
 
     /// The caller's `tensors`, with the copies from `address` on in place of their sources.
-    pub fn in_place_of(&self, tensors: &Operands, address: u64) -> Operands {
-        let (problem, mut replaced) = (&self.problem, tensors.clone());
-        let mut address = address.next_multiple_of(ALIGNMENT);
-        let queries = (problem.queries.extents()[1].into(), problem.heads, problem.queries.are_ragged());
-        let keys = (Repacking::key_extents(problem)[1], problem.kv_heads, matches!(problem.keys, Keys::Ragged { .. }));
-        let [k_row, v_row] = self.repacking.row_bytes(problem);
-        let shapes = [(Operand::Q, queries, 2 * problem.head_dim as u64), (Operand::K, keys, k_row), (Operand::V, keys, v_row)];
-        for ((operand, (tokens, heads, is_ragged), row), span) in shapes.into_iter().zip(self.sizes()) {
-            let token = heads as u64 * row;
-            let strides = if is_ragged { [token, row, 0, 0] } else { [tokens * token, token, row, 0] };
-            if span != 0 {
-                replaced[operand] = Tensor { address, strides, span };
-            }
-            address += span;
+    pub fn in_place_of(&self, tensors: &Operands, mut address: u64) -> Operands {
+        let mut replaced = tensors.clone();
+        for (operand, tensor) in self.tensors() {
+            address = address.next_multiple_of(ALIGNMENT);
+            replaced[operand] = Tensor { address, ..tensor };
+            address += tensor.span;
         }
         replaced
     }
@@ -57,39 +49,69 @@ impl Copies {
     pub fn arguments(&self, given: &Args, copied: &Args) -> impl Iterator<Item = RepackArgs> + use<> {
         let (problem, repacking) = (&self.problem, self.repacking);
         let queries = repacking.queries.then(|| {
-            let [size, kv_tokens] = problem.queries.extents();
-            let sources = [kv::Operand { rows: given.q, storage: Storage::Fp8, ..given.k }, kv::Operand::default()];
-            let batch = Batch { size, kv_tokens, ..Batch::default() };
-            RepackArgs { widens: true, ..rows(sources, [copied.q; 2], batch, Pages::default(), problem.heads) }
+            let source = |rows, dim| kv::Operand { rows, dim: saturate(dim), ..given.k };
+            let ([first, rope], [size, kv_tokens]) = (self.query_dims(), problem.queries.extents());
+            let (sources, targets) = ([source(given.q, first), source(given.rope.q, rope)], [copied.q, copied.rope.q]);
+            RepackArgs {
+                scales: [given.score_mod.head_scale, copied.score_mod.head_scale],
+                scale_count: saturate(problem.kv_heads),
+                widens: true,
+                ..rows(sources, targets, Batch { size, kv_tokens, ..Batch::default() }, Pages::default(), problem.heads)
+            }
         });
         let keys = repacking.keys.then(|| {
-            let [size, kv_tokens] = Repacking::key_extents(problem).map(|extent| extent as u32);
             let sources = [given.k, if problem.k_as_v { kv::Operand::default() } else { given.v }];
-            let batch = Batch { size, kv_tokens, kv_lens: given.batch.kv_lens, ..Batch::default() };
-            let args = rows(sources, [copied.k.rows, copied.v.rows], batch, given.pages, problem.kv_heads);
-            RepackArgs { widens: repacking.widens_keys(problem), ..args }
+            let batch = match problem.keys {
+                Keys::Ragged { total, .. } => Batch { size: 1, kv_tokens: saturate(total), ..Batch::default() },
+                _ => given.batch,
+            };
+            RepackArgs {
+                lengths: if self.unpages() { copied.batch.kv_lens } else { 0 },
+                widens: repacking.widens_keys(problem),
+                ..rows(sources, [copied.k.rows, copied.v.rows], batch, given.pages, problem.kv_heads)
+            }
         });
         queries.into_iter().chain(keys)
     }
 
-    fn sizes(&self) -> [u64; 3] {
-        let [keys, values] = self.repacking.key_bytes(&self.problem);
-        [self.repacking.query_bytes(&self.problem), keys, values].map(|bytes| bytes.next_multiple_of(ALIGNMENT))
+    fn unpages(&self) -> bool {
+        self.repacking.keys && matches!(self.problem.keys, Keys::Paged { .. })
+    }
+
+    /// The channels of `q` and of `q_rope`.
+    fn query_dims(&self) -> [usize; 2] {
+        let first = dim_beside(self.problem.q_rope, self.problem.head_dim);
+        [first, self.problem.head_dim - first]
+    }
+
+    /// Each copy, with no address yet.
+    fn tensors(&self) -> impl Iterator<Item = (Operand, Tensor)> {
+        let (problem, Repacking { queries, keys }) = (&self.problem, self.repacking);
+        let packed = |is_made: bool, [outer, tokens]: [u64; 2], is_ragged: bool, heads: usize, row: u64| {
+            let token = heads as u64 * row;
+            let strides = if is_ragged { [token, row, 0, 0] } else { [tokens * token, token, row, 0] };
+            Tensor { address: 0, strides, span: if is_made { outer * tokens * token } else { 0 } }
+        };
+        let words = |is_made: bool, count: usize| packed(is_made, [1, 1], true, count, 4);
+        let (extents, is_ragged) = (problem.queries.extents().map(u64::from), problem.queries.are_ragged());
+        let [q, q_rope] = self.query_dims().map(|dim| packed(queries, extents, is_ragged, problem.heads, 2 * dim as u64));
+        let (extents, is_ragged) = (Repacking::key_extents(problem), matches!(problem.keys, Keys::Ragged { .. }));
+        let [k, v] = self.repacking.row_bytes(problem).map(|row| packed(keys, extents, is_ragged, problem.kv_heads, row));
+        let (scales, lengths) = (words(queries, problem.kv_heads), words(self.unpages(), problem.queries.batch()));
+        let all = [(Q, q), (QRope, q_rope), (QScale, scales), (K, k), (V, v), (KvLens, lengths)];
+        all.into_iter().filter(|(_, tensor)| tensor.span != 0)
     }
 }
 
 /// A plain copy of every row of the first of the `sources`, and of the second, which is no wider.
-fn rows(
-    sources: [kv::Operand; 2],
-    targets: [Rows; 2],
-    batch: Batch,
-    pages: Pages,
-    heads: usize,
-) -> RepackArgs {
+fn rows(sources: [kv::Operand; 2], targets: [Rows; 2], batch: Batch, pages: Pages, heads: usize) -> RepackArgs {
     let bytes = sources[0].dim * if sources[0].storage == Storage::Fp8 { 1 } else { 2 };
     RepackArgs {
         sources,
         targets,
+        lengths: 0,
+        scales: Default::default(),
+        scale_count: 0,
         batch,
         pages,
         page_size: Divisor::new(pages.size.max(1)),

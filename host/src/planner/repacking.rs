@@ -45,29 +45,24 @@ impl Repacking {
         let repacking = Self { keys: true, ..Self::of_queries(&unpaged, target) };
         let helps = repacking.widens_keys(problem) || has_small_runs(problem);
         let fits = (1..=MOST_KEY_BYTES).contains(&repacking.key_bytes(problem).iter().sum());
-        (helps && fits && !problem.transposed_v && !problem.batch_invariant).then_some(repacking)
+        (helps && fits && !(problem.transposed_v || problem.k_rope || problem.batch_invariant)).then_some(repacking)
     }
 
     /// The problem that the attention kernel then has.
     pub fn applied_to(self, problem: &Problem) -> Problem {
         let mut rest = Problem { fp8_queries: problem.fp8_queries && !self.queries, ..*problem };
         if self.widens_keys(problem) {
-            rest.format = Format::Plain;
+            (rest.format, rest.has_widened_keys) = (Format::Plain, true);
         }
         if self.keys && matches!(problem.keys, Keys::Paged { .. }) {
             (rest.keys, rest.kv_lens) = (Keys::Dense { len: problem.keys.capacity() as usize }, true);
+            rest.page_indices = None;
         }
         rest
     }
 
     pub fn widens_keys(self, problem: &Problem) -> bool {
         self.keys && problem.format == Format::Fp8 && (self.queries || !problem.fp8_queries)
-    }
-
-    /// The bytes of Q's copy.
-    pub fn query_bytes(self, problem: &Problem) -> u64 {
-        let rows = problem.queries.tokens() as u64 * problem.heads as u64;
-        if self.queries { rows * 2 * problem.head_dim as u64 } else { 0 }
     }
 
     /// The sequences in the copy of K, and the tokens of each. Ragged keys are copied as one sequence.
@@ -85,7 +80,7 @@ impl Repacking {
     }
 
     /// The bytes of K's copy, and of V's. They saturate far above any that is made.
-    pub fn key_bytes(self, problem: &Problem) -> [u64; 2] {
+    fn key_bytes(self, problem: &Problem) -> [u64; 2] {
         let [sequences, tokens] = Self::key_extents(problem);
         let rows = (sequences * tokens).min(MOST_KEY_BYTES) * problem.kv_heads as u64;
         self.row_bytes(problem).map(|bytes| if self.keys { rows * bytes } else { 0 })

@@ -1,7 +1,7 @@
 //! The shapes and options of one attention call.
 
 use super::format::Format;
-use super::parts::{Keys, Mask, Queries, SinkBias};
+use super::parts::{AlibiSlopes, Bias, Keys, Mask, Queries, SinkBias};
 use crate::setters::setters;
 use crate::{Arch, DType};
 
@@ -12,6 +12,7 @@ use crate::{Arch, DType};
 /// ```text
 /// z_j = scale * <q, k_j>
 /// z_j = softcap * tanh(z_j / softcap)     only with a softcap
+/// z_j = z_j - slope * |p - j| + bias_j    only with those; p is the query's position
 /// lse = ln sum_j exp(z_j)
 /// out = sum_j exp(z_j) v_j / (exp(sink_h) + sum_j exp(z_j))
 /// ```
@@ -38,10 +39,16 @@ pub struct Problem {
     pub kv_heads: usize,
     /// Channels of `v` and `out`.
     pub v_dim: usize,
-    /// Whether dense keys come with `kv_lens`.
+    /// Whether dense keys, or page lists, come with `kv_lens`.
     pub kv_lens: bool,
+    /// The entries of `page_indices`, if paged keys come with lists and no table.
+    pub page_indices: Option<usize>,
     /// Whether K serves as V.
     pub k_as_v: bool,
+    /// Whether the queries' rotary channels lie in `q_rope`.
+    pub q_rope: bool,
+    /// Whether the keys' rotary channels lie in `k_rope`.
+    pub k_rope: bool,
     /// Whether `v` is stored transposed.
     pub transposed_v: bool,
     /// The format of dense, ragged or paged keys and values.
@@ -50,6 +57,14 @@ pub struct Problem {
     pub fp8_queries: bool,
     /// Which keys are visible.
     pub mask: Mask,
+    /// The keys in a chunk, if a query sees only its own.
+    pub chunk: Option<usize>,
+    /// Whether there are `key_ranges`.
+    pub key_ranges: bool,
+    /// The type and shape of `bias`, if there is one.
+    pub bias: Option<Bias>,
+    /// The shape of `alibi_slopes`, if there are any.
+    pub alibi_slopes: Option<AlibiSlopes>,
     /// The factor of the scores.
     pub scale: f32,
     /// The bound of the scores.
@@ -76,6 +91,8 @@ pub struct Problem {
     pub reuse_schedule: bool,
     /// The architecture whose kernels run, if not the device's own.
     pub arch: Option<Arch>,
+    /// Whether 16-bit keys and values are a copy of an FP8 cache, and so have its scales. Only the planner sets it.
+    pub(crate) has_widened_keys: bool,
 }
 
 impl Problem {
@@ -94,11 +111,18 @@ impl Problem {
             kv_heads: if sparse { 1 } else { heads },
             v_dim: if head_dim == 576 { 512 } else { head_dim },
             kv_lens: false,
+            page_indices: None,
             k_as_v: sparse,
+            q_rope: false,
+            k_rope: false,
             transposed_v: false,
             format: Format::Plain,
             fp8_queries: false,
             mask: Mask::None,
+            chunk: None,
+            key_ranges: false,
+            bias: None,
+            alibi_slopes: None,
             scale: (head_dim as f64).sqrt().recip() as f32,
             softcap: None,
             sink: false,
@@ -112,6 +136,7 @@ impl Problem {
             clear_padding: false,
             reuse_schedule: false,
             arch: None,
+            has_widened_keys: false,
         }
     }
 
@@ -121,12 +146,25 @@ impl Problem {
         kv_heads: usize,
         /// The channels of `v` and `out`. They may differ from `head_dim` for 192 with 128, and 576 with 512.
         v_dim: usize,
-        /// Takes the length of each dense sequence from `kv_lens` (`[batch]`). Paged keys always do.
+        /// Takes the length of each dense sequence from `kv_lens` (`[batch]`). Keys with a page table always do.
         #[doc(alias("cache_seqlens", "seqused_k"))]
         kv_lens: bool,
+        /// Takes the pages of [`Keys::Paged`] as lists in CSR form, and no `page_table`. `page_indices` has this many
+        /// entries, of which sequence `b` has those from `page_offsets[b]` up to `page_offsets[b + 1]`: at most
+        /// `max_pages`. `last_page_lens` (`[batch]`) counts the keys in the last of them. With
+        /// [`kv_lens`](Self::kv_lens()), that tensor counts all of a sequence's keys instead.
+        #[doc(alias("CSR", "kv_indptr", "kv_indices"))]
+        page_indices: Option<usize>,
         /// Takes no `v`: the first `v_dim` channels of `k` serve, and are loaded once.
         #[doc(alias("MLA"))]
         k_as_v: bool,
+        /// Takes queries of 576 channels as two tensors: the 512 latent ones in `q`, and the 64 rotary ones in `q_rope`.
+        /// It is not for sparse keys.
+        #[doc(alias("MLA", "q_pe", "q_nope", "qv"))]
+        q_rope: bool,
+        /// Takes the keys likewise, as `k` and `k_rope`, which share a format and `k_scale`. It needs `k_as_v`.
+        #[doc(alias("MLA", "k_pe", "ckv"))]
+        k_rope: bool,
         /// Takes a dense `v` as `[batch, kv_heads, v_dim, len]`.
         transposed_v: bool,
         /// The format of dense, ragged or paged `k` and `v`: [`Format::Plain`] or [`Format::Fp8`].
@@ -137,6 +175,21 @@ impl Problem {
         fp8_queries: bool,
         /// Which keys are visible. Sparse keys take no mask.
         mask: Mask,
+        /// Narrows the mask to the query's own chunk of this many keys: `j / chunk == p / chunk`, rounding down.
+        ///
+        /// Like the next three options, it goes with neither sparse keys nor [`Mask::Segmented`].
+        #[doc(alias("attention_chunk", "chunked_attention"))]
+        chunk: Option<usize>,
+        /// Narrows the mask to each query's own keys `start <= j < stop`, from `key_ranges`: i32, with the shape of `q`
+        /// less its heads and channels, and then 2. Any values are safe.
+        #[doc(alias("document_mask", "packing", "leftpad_k", "prefix_lm"))]
+        key_ranges: bool,
+        /// Adds `bias` to the scores, after any softcap.
+        #[doc(alias("attn_mask", "attn_bias", "score_mod"))]
+        bias: Option<Bias>,
+        /// ALiBi: adds `-slope * |p - j|` to the scores, after any softcap, from `alibi_slopes` (f32).
+        #[doc(alias("ALiBi", "score_mod"))]
+        alibi_slopes: Option<AlibiSlopes>,
         /// The factor of the scores.
         #[doc(alias("softmax_scale", "sm_scale"))]
         scale: f32,

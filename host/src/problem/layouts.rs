@@ -1,6 +1,7 @@
 //! The tensors that a valid problem takes.
 
-use super::{Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
+use super::sizes::{ROPE_DIM, dim_beside};
+use super::{AlibiSlopes, Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
 use crate::DType::{F32, I32, U8};
 use crate::Layout;
 use crate::Operand::{self, *};
@@ -26,7 +27,8 @@ fn queries_and_results(problem: &Problem, layouts: &mut Vec<Layout>) {
     let statistic = |operand| Layout::packed(operand, F32, &per_token(problem, &[heads])).written();
     let out_dtype = if unnormalised { F32 } else { dtype };
     let q_dtype = if problem.fp8_queries { U8 } else { dtype };
-    layouts.push(Layout::vectors(Q, q_dtype, &per_token(problem, &[heads, head_dim])));
+    layouts.push(Layout::vectors(Q, q_dtype, &per_token(problem, &[heads, dim_beside(problem.q_rope, head_dim)])));
+    layouts.extend(problem.q_rope.then(|| Layout::vectors(QRope, q_dtype, &per_token(problem, &[heads, ROPE_DIM]))));
     layouts.extend(problem.fp8_queries.then(|| Layout::packed(QScale, F32, &[problem.kv_heads])));
     layouts.push(Layout::vectors(Out, out_dtype, &per_token(problem, &[heads, v_dim])).written());
     layouts.push(statistic(Lse).optional());
@@ -51,7 +53,14 @@ fn keys_and_values(problem: &Problem, layouts: &mut Vec<Layout>) {
             vec![total]
         }
         Keys::Paged { pages, page_size, max_pages } => {
-            layouts.extend([kv_lens, Layout::rows(PageTable, I32, &[batch, max_pages])]);
+            match problem.page_indices {
+                None => layouts.extend([kv_lens, Layout::rows(PageTable, I32, &[batch, max_pages])]),
+                Some(entries) => layouts.extend([
+                    if problem.kv_lens { kv_lens } else { Layout::packed(LastPageLens, I32, &[batch]) },
+                    Layout::packed(PageOffsets, I32, &[batch + 1]),
+                    Layout::packed(PageIndices, I32, &[entries]),
+                ]),
+            }
             vec![pages, page_size]
         }
         Keys::Gathered { pool, extra } => {
@@ -67,12 +76,15 @@ fn keys_and_values(problem: &Problem, layouts: &mut Vec<Layout>) {
         layouts.push(Layout::cache(operand, format, dtype, shape));
         layouts.extend((format == Format::Fp8).then(|| Layout::packed(scale, F32, &[kv_heads])));
     };
-    cache(K, KScale, &[&rows[..], &[kv_heads, head_dim]].concat());
+    cache(K, KScale, &[&rows[..], &[kv_heads, dim_beside(problem.k_rope, head_dim)]].concat());
     if problem.transposed_v {
         cache(V, VScale, &[batch, kv_heads, v_dim, rows[1]]);
     } else if !problem.k_as_v {
         cache(V, VScale, &[&rows[..], &[kv_heads, v_dim]].concat());
     }
+    layouts.extend(
+        problem.k_rope.then(|| Layout::cache(KRope, format, dtype, &[&rows[..], &[kv_heads, ROPE_DIM]].concat())),
+    );
 }
 
 fn sparse(problem: &Problem, pool: Pool, [rows, indices, counts, table]: [Operand; 4], layouts: &mut Vec<Layout>) {
@@ -91,6 +103,15 @@ fn options(problem: &Problem, layouts: &mut Vec<Layout>) {
     if let Some(bias) = problem.sink_bias {
         let len = if bias == SinkBias::PerHead { problem.heads } else { 1 };
         layouts.push(Layout::packed(Operand::SinkBias, F32, &[len]));
+    }
+    layouts.extend(problem.key_ranges.then(|| Layout::rows(KeyRanges, I32, &per_token(problem, &[2]))));
+    if let Some(bias) = problem.bias {
+        let shape = [bias.batch, bias.heads, bias.queries, bias.keys];
+        layouts.push(Layout::rows(Bias, bias.dtype, &shape[usize::from(problem.queries.are_ragged())..]));
+    }
+    if let Some(slopes) = problem.alibi_slopes {
+        let shape = [problem.queries.batch(), problem.heads];
+        layouts.push(Layout::rows(Operand::AlibiSlopes, F32, &shape[usize::from(slopes == AlibiSlopes::PerHead)..]));
     }
     if let Some(rows) = problem.inverse_rope {
         layouts.push(Layout::packed(Positions, I32, &per_token(problem, &[])));

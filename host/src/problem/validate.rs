@@ -1,7 +1,7 @@
 //! The rules that a problem must keep on every architecture.
 
 use super::limits::{self, GATHERED_KEYS, HEADS, INDEX, KEYS, ROWS};
-use super::{Format, Keys, Mask, Pool, Problem, Queries, Selection};
+use super::{Bias, Format, Keys, Mask, Pool, Problem, Queries, Selection};
 use crate::error::require;
 use crate::{DType, Result};
 
@@ -13,10 +13,12 @@ pub(crate) fn problem(problem: &Problem) -> Result<()> {
         format_args!("{} query heads are no multiple of {} KV heads", problem.heads, problem.kv_heads),
     )?;
     check_head_dims(problem.head_dim, problem.v_dim)?;
+    check_rope(problem.q_rope, problem.k_rope, problem.head_dim, problem.k_as_v)?;
     queries(problem.queries, problem.heads)?;
     keys(problem)?;
     storage(problem)?;
     scores(problem)?;
+    positional(problem)?;
     output(problem)
 }
 
@@ -43,6 +45,15 @@ pub(crate) fn check_head_dims(head_dim: usize, v_dim: usize) -> Result<()> {
     )
 }
 
+/// The rules for rotary channels in tensors of their own, which `Append` shares.
+pub(crate) fn check_rope(q_rope: bool, k_rope: bool, head_dim: usize, k_as_v: bool) -> Result<()> {
+    require(
+        !(q_rope || k_rope) || head_dim == 576,
+        format_args!("q_rope and k_rope hold the last 64 channels of 576, not of {head_dim}"),
+    )?;
+    require(!k_rope || k_as_v, "with k_rope, `k` serves as V: there is no `v`")
+}
+
 pub(crate) fn check_format(format: Format, dtype: DType, head_dim: usize) -> Result<()> {
     if let Some((channels, bytes)) = format.record() {
         require(head_dim == channels, format_args!("rows of {bytes} bytes hold {channels} channels, not {head_dim}"))?;
@@ -61,6 +72,8 @@ fn queries(queries: Queries, heads: usize) -> Result<()> {
 }
 
 fn keys(problem: &Problem) -> Result<()> {
+    let is_paged = matches!(problem.keys, Keys::Paged { .. });
+    require(is_paged || problem.page_indices.is_none(), "page_indices is for paged keys")?;
     match problem.keys {
         Keys::Dense { len } => limits::check("keys in a sequence", len, KEYS),
         Keys::Ragged { total, max_len } => {
@@ -70,6 +83,7 @@ fn keys(problem: &Problem) -> Result<()> {
         }
         Keys::Paged { pages, page_size, max_pages } => {
             limits::check("pages", pages, INDEX)?;
+            limits::check("entries of page_indices", problem.page_indices.unwrap_or(0), INDEX)?;
             page_table(page_size, max_pages)
         }
         Keys::Gathered { pool, extra } => sparse(problem, pool, extra),
@@ -84,6 +98,7 @@ pub(crate) fn page_table(page_size: usize, max_pages: usize) -> Result<()> {
 
 fn sparse(problem: &Problem, pool: Pool, extra: Option<Pool>) -> Result<()> {
     require(problem.kv_heads == 1 && problem.k_as_v, "sparse keys have one head, and serve as V")?;
+    require(!problem.q_rope && !problem.k_rope, "sparse keys take no q_rope or k_rope")?;
     require(problem.mask == Mask::None, "sparse keys take no mask")?;
     require(problem.format == Format::Plain, "sparse keys take their format from each pool")?;
     let is_fp4 = matches!(pool.format, Format::Fp4V41 | Format::Fp4V41Interleaved);
@@ -138,6 +153,39 @@ fn scores(problem: &Problem) -> Result<()> {
         problem.sink_bias.is_none() || matches!(problem.mask, Mask::Segmented { .. }),
         "sink_bias needs the segmented mask",
     )
+}
+
+/// The options that need the keys' positions.
+fn positional(problem: &Problem) -> Result<()> {
+    let options = [
+        ("chunk", problem.chunk.is_some()),
+        ("key_ranges", problem.key_ranges),
+        ("bias", problem.bias.is_some()),
+        ("alibi_slopes", problem.alibi_slopes.is_some()),
+    ];
+    if let Some((name, _)) = options.into_iter().find(|option| option.1) {
+        require(!matches!(problem.keys, Keys::Gathered { .. }), format_args!("sparse keys take no {name}"))?;
+        require(!matches!(problem.mask, Mask::Segmented { .. }), format_args!("the segmented mask takes no {name}"))?;
+    }
+    require(problem.chunk != Some(0), "a chunk must hold at least one key")?;
+    problem.bias.map_or(Ok(()), |given| bias(problem, given))
+}
+
+fn bias(problem: &Problem, Bias { dtype, batch, heads, queries, keys }: Bias) -> Result<()> {
+    require(
+        [DType::F32, DType::Bool, problem.dtype].contains(&dtype),
+        format_args!("bias must be f32, bool or {} like q, not {dtype}", problem.dtype),
+    )?;
+    let [outer, tokens] = problem.queries.extents().map(|extent| extent as usize);
+    for (name, given, full) in
+        [("sequences", batch, outer), ("heads", heads, problem.heads), ("queries", queries, tokens)]
+    {
+        require(given == 1 || given == full, format_args!("bias must have 1 or {full} {name}, not {given}"))?;
+    }
+    if let Keys::Dense { len } = problem.keys {
+        require(keys == len, format_args!("bias must have a column for each of the {len} keys, not {keys}"))?;
+    }
+    limits::check("columns of bias", keys, KEYS)
 }
 
 fn output(problem: &Problem) -> Result<()> {

@@ -3,7 +3,6 @@
 use core::f32::consts::{LN_2, LOG2_E};
 
 use fmha_params::attention::Args;
-use fmha_params::math::score_mod::ScoreMod;
 use fmha_params::math::softmax::Units;
 
 use super::per_head;
@@ -12,8 +11,9 @@ use crate::ptx::{math, warp};
 const FOLDS: bool = crate::VARIANT.family.folds_scales();
 
 /// The product of those that the call has.
-pub fn load(score_mod: &ScoreMod, kv_head: u32) -> f32 {
-    per_head::load(score_mod.key_scale, kv_head, 1.0) * per_head::load(score_mod.query_scale, kv_head, 1.0)
+pub fn load(args: &Args, kv_head: u32) -> f32 {
+    let scale = per_head::load(args.score_mod.head_scale, kv_head, 1.0);
+    if cfg!(fp8_products) { scale * per_head::load(args.k.scale, kv_head, 1.0) } else { scale }
 }
 
 /// The whole scale of one tile, in a kernel that [folds](fmha_params::table::Family::folds_scales) it into the softmax's
@@ -66,5 +66,5 @@ impl TileScale {
 }
 
 fn whole(args: &Args, kv_head: u32) -> f32 {
-    args.score_mod.scale * load(&args.score_mod, kv_head)
+    args.score_mod.scale * load(args, kv_head)
 }

@@ -9,6 +9,6 @@ pub mod head_scale;
 pub mod mask;
 pub mod per_head;
 pub mod rope;
-mod score_mod;
+pub mod score_mod;
 pub mod scores;
 pub mod softmax;

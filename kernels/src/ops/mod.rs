@@ -14,6 +14,8 @@ mod norm_rope;
 mod plan;
 #[cfg(family = "repack")]
 mod repack;
+#[cfg(family = "repair")]
+mod repair;
 #[cfg(any(family = "norm_rope", family = "compress_store"))]
 mod row;
 #[cfg(any(family = "append", family = "norm_rope"))]

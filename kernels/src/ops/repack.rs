@@ -3,16 +3,23 @@
 //! The values do not change, as their scales are left to the attention kernel. A page that does not exist gives zeros.
 
 use fmha_params::kv::Storage;
-use fmha_params::ops::repack::RepackArgs;
+use fmha_params::ops::repack::{FOOTPRINT, RepackArgs};
 use fmha_params::tensor::Memory;
 
-use crate::math::fp8;
+use crate::math::{fp8, per_head};
 use crate::pipeline::scheduler::ThisWarp;
 use crate::ptx::{cta, global, grid, pdl};
 
 crate::entry!(|args: RepackArgs| {
     pdl::launch_dependents();
     pdl::wait();
+    let mut head = cta::thread();
+    while grid::cta() == 0 && head < args.scale_count {
+        let product = per_head::load(args.scales[0], head, 1.0) * per_head::load(args.sources[0].scale, head, 1.0);
+        // SAFETY: the workspace has room for them.
+        unsafe { global::store_if(true, args.scales[1].at(head), [product.to_bits()]) };
+        head += FOOTPRINT.threads;
+    }
     let mut row = grid::cta() * args.cta_rows() + (cta::thread() >> args.width);
     while row < args.rows {
         copy(&args, row, 16 * (cta::thread() & ((1 << args.width) - 1)));
@@ -24,13 +31,17 @@ crate::entry!(|args: RepackArgs| {
 fn copy(args: &RepackArgs, row: u32, byte: u32) {
     let [of_all, head] = args.heads.divide(row);
     let [sequence, token] = args.tokens.divide(of_all);
-    if args.batch.kv_lens != 0 && token >= args.batch.keys(sequence, ThisWarp::ON_TIME).len() {
+    let keys = args.batch.keys(sequence, ThisWarp::ON_TIME);
+    let has_length = (args.lengths != 0) & (token | head | byte == 0);
+    // SAFETY: the workspace has room for each sequence's.
+    unsafe { global::store_if(has_length, args.lengths + 4 * u64::from(sequence), [keys.len()]) };
+    if token >= keys.len() {
         return;
     }
     let (mut outer, mut stored_token, pages) = (sequence, token, &args.pages);
     if pages.table != 0 {
         let [page, within] = args.page_size.divide(token);
-        let entry = pages.table + u64::from(sequence) * pages.table_stride + 4 * u64::from(page);
+        let entry = pages.table + u64::from(sequence) * pages.table_stride + 4 * u64::from(keys.start + page);
         // SAFETY: the table has room for all the keys that a sequence can have.
         (outer, stored_token) = (unsafe { ThisWarp::ON_TIME.read_as(entry) }, within);
     }

@@ -13,6 +13,12 @@ pub fn lane_afresh() -> u32 {
     from_lane(lane(), lane()) % 32
 }
 
+/// [`lane`], read anew from a register of its own. That is slow, but leaves nothing to keep for a path that is rare.
+pub fn lane_by_hardware() -> u32 {
+    let lane: u32 = pure!(reg32: "mov.u32 {}, %laneid;");
+    lane % 32
+}
+
 /// This warp's number in its CTA.
 pub fn index() -> u32 {
     uniform(super::cta::thread() / 32)
@@ -30,6 +36,14 @@ macro_rules! collective {
 /// The `value` of lane `source`.
 pub fn from_lane(value: u32, source: u32) -> u32 {
     collective!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", in(reg32) value, in(reg32) source)
+}
+
+/// The `value` of the lane that is `distance` before this one, or 0 if there is none.
+pub fn from_below_or_zero(value: u32, distance: u32) -> u32 {
+    collective!(
+        "{{ .reg .pred p; .reg .b32 v; shfl.sync.up.b32 v|p, {1}, {2}, 0, -1; selp.u32 {0}, v, 0, p; }}",
+        in(reg32) value, in(reg32) distance
+    )
 }
 
 /// [`from_lane`] for a global address.

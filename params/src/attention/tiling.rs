@@ -22,7 +22,7 @@ pub enum Source {
 /// *block* at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
-    /// Channels of Q and K, a multiple of 64. Narrower heads are padded with zeros.
+    /// Channels of Q and K, a multiple of 32. Narrower heads are padded with zeros.
     pub qk_dim: u32,
     /// Channels of V and the output, likewise.
     pub v_dim: u32,
@@ -38,6 +38,8 @@ pub struct Tiling {
     pub source: Source,
     /// False in the two-products diagnostic, which computes `(Q K^T) V`.
     pub softmax: bool,
+    /// Whether it is for calls with a softcap, ALiBi or a bias, and has longer and faster code for those.
+    pub modifiers: bool,
 }
 
 impl Tiling {
@@ -71,6 +73,9 @@ impl fmt::Display for Tiling {
             Source::Converted => "_converted",
             Source::Fp8 => "_fp8",
         })?;
+        if self.modifiers {
+            f.write_str("_modifiers")?;
+        }
         if !self.softmax {
             f.write_str("_products")?;
         }

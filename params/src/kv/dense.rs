@@ -6,7 +6,7 @@ use crate::tensor::{PerHead, Rows};
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pages {
-    /// `i32[batch, max_pages]`; absent if the keys are not paged.
+    /// `i32[batch, max_pages]`; absent if the keys are not paged. Page lists are a table with a row from each entry on.
     pub table: u64,
     /// The stride between two sequences' rows of the table.
     pub table_stride: u64,
@@ -54,4 +54,21 @@ impl Operand {
     pub fn is_fp8_in_boxes(&self, run_rows: u32) -> bool {
         (self.storage == Storage::Fp8) & run_rows.is_multiple_of(8)
     }
+}
+
+/// MLA's rotary channels, where Q or K keeps them in a second tensor. [`Operand::dim`] counts them either way.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rope {
+    /// Q's.
+    pub q: Rows,
+    /// K's, in its format. K is then V too.
+    pub k: Rows,
+}
+
+impl Rope {
+    /// The first of them: the latent channels come before.
+    pub const FIRST: u32 = 512;
+    /// How many there are.
+    pub const CHANNELS: u32 = 64;
 }

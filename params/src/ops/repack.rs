@@ -4,7 +4,7 @@ use crate::Divisor;
 use crate::arch::Footprint;
 use crate::kv::{Operand, Pages};
 use crate::pipeline::Batch;
-use crate::tensor::Rows;
+use crate::tensor::{PerHead, Rows};
 
 /// Its CTAs are persistent, and a thread has one load of each source in flight.
 pub const FOOTPRINT: Footprint = Footprint { threads: 256, shared_bytes: 0, ctas_per_sm: 6 };
@@ -17,6 +17,12 @@ pub struct RepackArgs {
     pub sources: [Operand; 2],
     /// Where their rows go.
     pub targets: [Rows; 2],
+    /// For paged sources, where the sequences' lengths go.
+    pub lengths: u64,
+    /// For Q: its scales, and where their products with those of the first source go.
+    pub scales: [PerHead; 2],
+    /// How many such scales there are.
+    pub scale_count: u32,
     /// The sequences, whose keys are the tokens to copy.
     pub batch: Batch,
     /// The sources' pages.

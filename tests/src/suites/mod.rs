@@ -23,9 +23,11 @@ mod limits;
 mod max_sms;
 mod merge;
 mod mla;
+mod modifiers;
 mod mutations;
 mod norm_rope;
 mod padding;
+mod page_lists;
 mod precision;
 mod random;
 mod repack;
@@ -53,9 +55,11 @@ const SUITES: &[(&str, Register)] = &[
     ("fp8_products", fp8_products::register),
     ("repack", repack::register),
     ("decode", decode::register),
+    ("modifiers", modifiers::register),
     ("limits", limits::register),
     ("max_sms", max_sms::register),
     ("padding", padding::register),
+    ("page_lists", page_lists::register),
     ("reuse_schedule", reuse_schedule::register),
     ("sparse", sparse::register),
     ("merge", merge::register),

@@ -46,7 +46,8 @@ pub fn find(state: &mut State, call: &impl Call, warp: impl Warp) -> Found {
     let later_items = run.end - state.at.index - 1;
     let (later_tiles, later_splits) = if run.splits > 1 { divide(later_items, run.splits) } else { (later_items, 0) };
     let (token_tile, column) = place(schedule, &run, later_tiles);
-    let (sequence, head_tile) = divide(column, schedule.head_tiles);
+    // Only a garbled workspace gives a larger one.
+    let [sequence, head_tile] = schedule.by.columns.divide(column & i32::MAX as u32);
 
     let all = TokenTile::all(call, run.sequences.start.wrapping_add(sequence), warp);
     // A sequence may have more queries than the caller promised. Its items then take the further tiles in turn.
@@ -55,6 +56,7 @@ pub fn find(state: &mut State, call: &impl Call, warp: impl Warp) -> Found {
     let next_start = u64::from(token_tile.wrapping_add(run.token_tiles)) * u64::from(schedule.tile_tokens);
     let has_later = !schedule.is_planned & (next_start < all.tokens.len().into());
     let mut work = call.work(&call.locate(all.nth(schedule, token_tile), warp), head_tile, state.keys, warp);
+    call.narrow(&mut work, state.keys, warp);
     if run.splits > 1 && schedule.may_split() {
         let (split, stride) = (run.splits - 1 - later_splits, schedule.tile_rows(all.queries.len()));
         let count = narrow(schedule, &mut work, run.splits, split);

@@ -31,4 +31,6 @@ mod output;
 mod producer;
 mod queries;
 #[cfg(not(fp8_products))]
+mod staged_bias;
+#[cfg(not(fp8_products))]
 mod subtile;

@@ -56,7 +56,7 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
         let has_rows = warp::any(tokens.start < work.tokens);
         let tokens = Span::new(tokens.start, tokens.end.min(work.tokens).max(tokens.start + 1));
         let visits = warp::uniform_span(if has_rows { work.view.blocks(tokens, KEYS) } else { Span::default() });
-        let unmasked = warp::uniform_span(work.view.unmasked_blocks(tokens, KEYS));
+        let unmasked = warp::uniform_span(scores::unmasked_blocks(args, &work, tokens, KEYS));
         let scale = TileScale::new(args, work.kv_head);
         // Plain blocks need no mask and no score modifier, and are not the last to read Q.
         let may_be_plain = !NO_PLAIN && !args.units.has_score_mod & !scale.is_odd;
