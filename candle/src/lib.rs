@@ -4,6 +4,7 @@
 //! is unbounded. There are no gradients.
 #![expect(clippy::too_many_arguments, reason = "the signatures are candle-flash-attn's")]
 
+mod contexts;
 mod op;
 mod options;
 mod prefix_ranges;
@@ -15,7 +16,7 @@ pub use options::{FlashAttn, with_max_sms};
 
 /// Loads every kernel. The driver lets a GPU's work finish before it loads one, so a call that needs a new one may wait.
 pub fn load_kernels(device: &Device) -> Result<()> {
-    let device = op::device_of(device.as_cuda_device()?)?;
+    let device = contexts::device(device.as_cuda_device()?)?;
     device.load_kernels(device.arch()).map_err(Error::wrap)
 }
 

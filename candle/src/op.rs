@@ -1,15 +1,13 @@
 //! Attention as one of candle's custom operations.
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::{CudaSlice, CudaView, DeviceRepr};
 use candle_core::cuda::{CudaDType, CudaStorageSlice};
-use candle_core::{
-    CpuStorage, CudaDevice, CudaStorage, CustomOp3, D, Error, Layout, Result, Shape, Storage, Tensor, bail,
-};
+use candle_core::{CpuStorage, CudaStorage, CustomOp3, D, Error, Layout, Result, Shape, Storage, Tensor, bail};
 use fmha::{DType, Keys, Memory, Operand, Plan, Problem, Queries, Scalar, Tensors, bf16, f16};
 
+use crate::contexts;
 use crate::options::FlashAttn;
 
 pub struct Attention {
@@ -75,13 +73,13 @@ impl Attention {
         }
     }
 
-    fn plan(&self, dtype: DType, [(storage, q), (_, k), (_, v)]: [Input; 3]) -> Result<Plan> {
+    fn plan(&self, dtype: DType, [(storage, q), (_, k), (_, v)]: [Input; 3]) -> Result<Arc<Plan>> {
         let problem = Problem::new(dtype, q.dim(D::Minus2)?, q.dim(D::Minus1)?, self.queries, self.keys)
             .kv_heads(k.dim(D::Minus2)?)
             .v_dim(v.dim(D::Minus1)?)
             .key_ranges(self.indices.iter().any(|(operand, _)| *operand == Operand::KeyRanges))
             .clear_padding(matches!(self.queries, Queries::Ragged { .. }));
-        self.options.apply(problem).plan(&device_of(&storage.device)?).map_err(Error::wrap)
+        contexts::plan(&storage.device, self.options.apply(problem))
     }
 
     fn run<T: Scalar + CudaDType + DeviceRepr>(
@@ -114,18 +112,6 @@ impl Attention {
         plan.run(&device.cuda_stream(), tensors.out(&mut out).workspace(&mut workspace)).map_err(Error::wrap)?;
         Ok((CudaStorage::wrap_cuda_slice(out, device.clone()), shape))
     }
-}
-
-/// One fmha device for each context, so that kernels are loaded once.
-pub fn device_of(device: &CudaDevice) -> Result<fmha::Device> {
-    static DEVICES: Mutex<BTreeMap<usize, fmha::Device>> = Mutex::new(BTreeMap::new());
-    let stream = device.cuda_stream();
-    let (mut devices, key) =
-        (DEVICES.lock().unwrap_or_else(PoisonError::into_inner), stream.context().cu_ctx() as usize);
-    if let Some(device) = devices.get(&key) {
-        return Ok(device.clone());
-    }
-    Ok(devices.entry(key).or_insert(fmha::Device::from_cudarc(stream.context()).map_err(Error::wrap)?).clone())
 }
 
 fn shape_of(plan: &Plan, operand: Operand) -> &[usize] {

@@ -78,18 +78,18 @@ impl Model {
         Ok(Self { llama, config, dtype: weights.dtype(), device: weights.device().clone() })
     }
 
-    /// A short run first loads the kernels.
+    /// The first run loads the kernels.
     fn timed(&self, prompt: &[u32]) -> Result<Run> {
-        self.generate(prompt, 3)?;
-        self.generate(prompt, NEW_TOKENS)
+        self.generate(prompt)?;
+        self.generate(prompt)
     }
 
-    /// It goes on past the end of the answer, so that every run has `count` tokens.
-    fn generate(&self, prompt: &[u32], count: usize) -> Result<Run> {
+    /// It goes on past the end of the answer, so that every run has as many tokens.
+    fn generate(&self, prompt: &[u32]) -> Result<Run> {
         let mut cache = Cache::new(true, self.dtype, &self.config, &self.device)?;
         let (mut all, mut logits, mut seconds, mut cached) = (prompt.to_vec(), Vec::new(), [0.0; 2], 0);
         self.device.synchronize()?;
-        for step in 0..count {
+        for step in 0..NEW_TOKENS {
             let start = Instant::now();
             let input = Tensor::new(&all[cached..], &self.device)?.unsqueeze(0)?;
             logits.push(self.llama.forward(&input, cached, &mut cache)?.squeeze(0)?);
@@ -97,7 +97,7 @@ impl Model {
             all.push(logits[step].argmax(0)?.to_scalar()?);
             seconds[step.min(1)] += start.elapsed().as_secs_f64();
         }
-        let tokens_a_second = [prompt.len() as f64 / seconds[0], (count - 1) as f64 / seconds[1]];
+        let tokens_a_second = [prompt.len() as f64 / seconds[0], (NEW_TOKENS - 1) as f64 / seconds[1]];
         Ok(Run { tokens: all.split_off(prompt.len()), logits, tokens_a_second })
     }
 }
