@@ -29,7 +29,7 @@ pub fn check<const N: u32>(case: &Case, mut visit: impl FnMut(&Launch, usize, &S
             let index = starts.partition_point(|start| *start <= first) - 1;
             assert!(first + work.tokens <= starts[index + 1], "{work:?} leaves its sequence");
             let keys = match case.problem.keys {
-                Keys::Ragged { .. } => [0, key_starts[index]],
+                Keys::Ragged { .. } => [index as u32, key_starts[index]],
                 // Lists of slots need no sequence.
                 keys @ Keys::Gathered { .. } if keys.pools().all(|pool| pool.selection.max_pages().is_none()) => {
                     [work.kv_outer, 0]
