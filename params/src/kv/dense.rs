@@ -6,7 +6,7 @@ use crate::tensor::{PerHead, Rows};
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pages {
-    /// `i32[batch, max_pages]`; absent if the keys are not paged. Page lists are a table with a row from each entry on.
+    /// `i32[batch, max_pages]`; absent if the keys are not paged. Page lists are one row for all sequences.
     pub table: u64,
     /// The stride between two sequences' rows of the table.
     pub table_stride: u64,
