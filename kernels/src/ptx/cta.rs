@@ -59,6 +59,13 @@ impl<const THREADS: u32> NamedBarrier<THREADS> {
         unsafe { ordered!("bar.sync {}, {};", in(reg32) self.0, const THREADS) }
     }
 
+    /// The same for warps that come to it in different places of the code.
+    pub fn meet(self) {
+        // SAFETY: it touches no memory.
+        unsafe { ordered!("barrier.sync {}, {};", in(reg32) self.0, const THREADS) }
+        super::warp::sync();
+    }
+
     /// The same where only so many `warps` meet.
     pub fn sync_among(self, warps: u32) {
         // SAFETY: it touches no memory.

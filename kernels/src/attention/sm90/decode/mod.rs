@@ -43,7 +43,7 @@ crate::entry!(|maps: &Maps, args: Args| {
         cta::release_registers::<{ REGISTERS[0] }>();
         load(maps, &args, rings(), warp::index());
     } else {
-        STARTED.sync();
+        STARTED.meet();
         cta::claim_registers::<{ REGISTERS[1] }>();
         consumer::run(&args, rings(), warp::index() - 4);
     }
@@ -53,9 +53,9 @@ crate::entry!(|maps: &Maps, args: Args| {
 fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     if warp < 2 {
         let ends = (rings.works.producer(), rings.queries.producer());
-        return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.throttle, (ThisWarp { is_early: warp == 0 }, || STARTED.sync()));
+        return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.throttle, (ThisWarp { is_early: warp == 0 }, || STARTED.meet()));
     }
-    STARTED.sync();
+    STARTED.meet();
     let (loader, ring) = if warp == 2 {
         (BlockLoader::keys(maps, args, false).throttling(rings.throttle), rings.keys)
     } else {
