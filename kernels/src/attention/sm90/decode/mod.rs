@@ -33,19 +33,19 @@ use config::{KEYS, PLAN, REGISTERS, Rings, STARTED, TEAM, TILING};
 
 crate::entry!(|maps: &Maps, args: Args| {
     pdl::launch_dependents();
-    let (rings, warp) = (|| Rings::new(&args, TILING, [PLAN.queries, PLAN.keys, PLAN.control], false), warp::index());
+    let rings = || Rings::new(&args, TILING, [PLAN.queries, PLAN.keys, PLAN.control], false);
     if cta::thread() == 128 {
         rings().init(Arrivals { work_readers: TEAM + 2, queries: [1, TEAM], blocks: [1, TEAM] });
     }
     warp::sync();
 
-    if warp < 4 {
+    if warp::index() < 4 {
         cta::release_registers::<{ REGISTERS[0] }>();
-        load(maps, &args, rings(), warp);
+        load(maps, &args, rings(), warp::index());
     } else {
-        STARTED.sync();
+        STARTED.meet();
         cta::claim_registers::<{ REGISTERS[1] }>();
-        consumer::run(&args, rings(), warp - 4);
+        consumer::run(&args, rings(), warp::index() - 4);
     }
 });
 
@@ -53,9 +53,9 @@ crate::entry!(|maps: &Maps, args: Args| {
 fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     if warp < 2 {
         let ends = (rings.works.producer(), rings.queries.producer());
-        return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.throttle, (ThisWarp { is_early: warp == 0 }, || STARTED.sync()));
+        return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.throttle, (ThisWarp { is_early: warp == 0 }, || STARTED.meet()));
     }
-    STARTED.sync();
+    STARTED.meet();
     let (loader, ring) = if warp == 2 {
         (BlockLoader::keys(maps, args, false).throttling(rings.throttle), rings.keys)
     } else {
