@@ -97,7 +97,8 @@ fn problem(shapes: &Shapes, keys: Keys, options: &mut Options) -> Result<Problem
     let (queries, heads) = queries(shapes, options.count("max_seqlen_q")?)?;
     let dtype = shapes.dtype_among(Q, &[DType::Bf16, DType::F16, DType::U8])?;
     let fp8_queries = dtype == DType::U8;
-    let problem = Problem::new(if fp8_queries { DType::Bf16 } else { dtype }, heads, shapes.head_dim(Q, QRope)?, queries, keys);
+    let problem =
+        Problem::new(if fp8_queries { DType::Bf16 } else { dtype }, heads, shapes.head_dim(Q, QRope)?, queries, keys);
     let unnormalised = options.flag("unnormalised")?;
     Ok(problem
         .scale(options.value("scale")?.unwrap_or(problem.scale))

@@ -74,7 +74,8 @@ fn score_mod(problem: &Problem, tensors: &Operands) -> ScoreMod {
     ScoreMod {
         scale: problem.scale,
         // Beside a widened Q, that tensor holds the products of both scales.
-        head_scale: tensors[if tensors[Operand::QScale].address == 0 { Operand::KScale } else { Operand::QScale }].per_head(),
+        head_scale: tensors[if tensors[Operand::QScale].address == 0 { Operand::KScale } else { Operand::QScale }]
+            .per_head(),
         softcap: problem.softcap.map(|cap| Softcap::new(cap, problem.scale)).unwrap_or_default(),
         sink_bias: fmha_params::math::score_mod::SinkBias {
             values: PerHead { address: tensors[Operand::SinkBias].address, stride },

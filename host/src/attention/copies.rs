@@ -52,11 +52,11 @@ impl Copies {
             let source = |rows, dim| kv::Operand { rows, dim: saturate(dim), ..given.k };
             let ([first, rope], [size, kv_tokens]) = (self.query_dims(), problem.queries.extents());
             let (sources, targets) = ([source(given.q, first), source(given.rope.q, rope)], [copied.q, copied.rope.q]);
+            let batch = Batch { size, kv_tokens, ..Batch::default() };
             RepackArgs {
                 scales: [given.score_mod.head_scale, copied.score_mod.head_scale],
                 scale_count: saturate(problem.kv_heads),
-                widens: true,
-                ..rows(sources, targets, Batch { size, kv_tokens, ..Batch::default() }, Pages::default(), problem.heads)
+                ..rows(sources, targets, (batch, Pages::default()), problem.heads, true)
             }
         });
         let keys = repacking.keys.then(|| {
@@ -65,10 +65,10 @@ impl Copies {
                 Keys::Ragged { total, .. } => Batch { size: 1, kv_tokens: saturate(total), ..Batch::default() },
                 _ => given.batch,
             };
+            let (targets, widens) = ([copied.k.rows, copied.v.rows], repacking.widens_keys(problem));
             RepackArgs {
                 lengths: if self.unpages() { copied.batch.kv_lens } else { 0 },
-                widens: repacking.widens_keys(problem),
-                ..rows(sources, [copied.k.rows, copied.v.rows], batch, given.pages, problem.kv_heads)
+                ..rows(sources, targets, (batch, given.pages), problem.kv_heads, widens)
             }
         });
         queries.into_iter().chain(keys)
@@ -94,18 +94,26 @@ impl Copies {
         };
         let words = |is_made: bool, count: usize| packed(is_made, [1, 1], true, count, 4);
         let (extents, is_ragged) = (problem.queries.extents().map(u64::from), problem.queries.are_ragged());
-        let [q, q_rope] = self.query_dims().map(|dim| packed(queries, extents, is_ragged, problem.heads, 2 * dim as u64));
+        let [q, q_rope] =
+            self.query_dims().map(|dim| packed(queries, extents, is_ragged, problem.heads, 2 * dim as u64));
         let (extents, is_ragged) = (Repacking::key_extents(problem), matches!(problem.keys, Keys::Ragged { .. }));
-        let [k, v] = self.repacking.row_bytes(problem).map(|row| packed(keys, extents, is_ragged, problem.kv_heads, row));
+        let [k, v] =
+            self.repacking.row_bytes(problem).map(|row| packed(keys, extents, is_ragged, problem.kv_heads, row));
         let (scales, lengths) = (words(queries, problem.kv_heads), words(self.unpages(), problem.queries.batch()));
         let all = [(Q, q), (QRope, q_rope), (QScale, scales), (K, k), (V, v), (KvLens, lengths)];
         all.into_iter().filter(|(_, tensor)| tensor.span != 0)
     }
 }
 
-/// A plain copy of every row of the first of the `sources`, and of the second, which is no wider.
-fn rows(sources: [kv::Operand; 2], targets: [Rows; 2], batch: Batch, pages: Pages, heads: usize) -> RepackArgs {
-    let bytes = sources[0].dim * if sources[0].storage == Storage::Fp8 { 1 } else { 2 };
+/// A copy of every row of the first of the `sources`, and of the second, which is no wider.
+fn rows(
+    sources: [kv::Operand; 2],
+    targets: [Rows; 2],
+    (batch, pages): (Batch, Pages),
+    heads: usize,
+    widens: bool,
+) -> RepackArgs {
+    let chunks = sources.map(|source| source.dim / if source.storage == Storage::Fp8 && !widens { 16 } else { 8 });
     RepackArgs {
         sources,
         targets,
@@ -118,7 +126,8 @@ fn rows(sources: [kv::Operand; 2], targets: [Rows; 2], batch: Batch, pages: Page
         tokens: Divisor::new(batch.kv_tokens),
         heads: Divisor::new(saturate(heads)),
         rows: batch.size * batch.kv_tokens * saturate(heads),
-        width: (bytes / 16).next_power_of_two().ilog2(),
-        widens: false,
+        chunks,
+        width: chunks[0].div_ceil(2).next_power_of_two().ilog2(),
+        widens,
     }
 }

@@ -40,7 +40,11 @@ impl Encoder<'_> {
         // A map that is not used must still be valid, as the kernel warms it.
         let unused = KeyMaps { run: q, piece: q, row: q };
         let blocks = |operand: kv::Operand, in_pieces| {
-            if matches!(operand.storage, Storage::Plain | Storage::Fp8) { self.blocks(operand, in_pieces) } else { Ok(unused) }
+            if matches!(operand.storage, Storage::Plain | Storage::Fp8) {
+                self.blocks(operand, in_pieces)
+            } else {
+                Ok(unused)
+            }
         };
         // K comes in pieces only if it is V too, or if a block has more runs than a warp has lanes.
         let keys_in_pieces = args.v.storage == Storage::SameAsKeys || args.schedule.run_rows < 8;

@@ -44,7 +44,11 @@ impl Operation for Problem {
         let attention = Attention::new(&repacking.applied_to(self), target, passes);
         let copies = Copies { problem: *self, repacking };
         let reads_inputs = self.queries.batch() != 0;
-        Ok(if reads_inputs && copies.launches() != 0 { Box::new(Repacked { copies, attention }) } else { Box::new(attention) })
+        Ok(if reads_inputs && copies.launches() != 0 {
+            Box::new(Repacked { copies, attention })
+        } else {
+            Box::new(attention)
+        })
     }
 }
 
@@ -71,7 +75,8 @@ impl Lowering for Repacked {
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
         let Self { copies, attention: attention @ Attention { target, passes, .. } } = self;
-        let copied = copies.in_place_of(tensors, tensors[Operand::Workspace].address + attention.workspace_bytes() as u64);
+        let copied =
+            copies.in_place_of(tensors, tensors[Operand::Workspace].address + attention.workspace_bytes() as u64);
         let args_of = |problem, tensors| arguments::of(problem, &passes[0], tensors);
         let launches = copies.arguments(&args_of(&copies.problem, tensors), &args_of(&attention.problem, &copied));
         for (kernel, mut args) in kernels.iter().zip(launches) {

@@ -88,7 +88,11 @@ impl Kernel {
         if problem.fp8_queries || self.family.has_fp8_products() {
             // The repair kernel, which may follow `key_ranges`, reads only 16-bit queries.
             let suits_tma = !problem.transposed_v && !has_small_runs(problem);
-            return problem.fp8_queries && self.family.has_fp8_products() && is_wide_enough && suits_tma && !problem.key_ranges;
+            return problem.fp8_queries
+                && self.family.has_fp8_products()
+                && is_wide_enough
+                && suits_tma
+                && !problem.key_ranges;
         }
         if let Family::Sm90Decode(_) = self.family {
             return is_wide_enough && suits_decode(problem, tiling, queries);
@@ -104,7 +108,10 @@ impl Kernel {
         // Two sub-tiles leave too few threads to copy for decode.
         let suits_all_sizes = !(tiling.source == Source::Converted && tiling.subtiles > 1);
         tiling.softmax
-            && (!tiling.modifiers || (needs_bias || problem.softcap.is_some()) && problem.sink_bias.is_none() && !problem.has_widened_keys)
+            && (!tiling.modifiers
+                || (needs_bias || problem.softcap.is_some())
+                    && problem.sink_bias.is_none()
+                    && !problem.has_widened_keys)
             && is_wide_enough
             && takes_source
             && takes_values
@@ -159,7 +166,8 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
         block *= if tiling.qk_dim > 96 { 1.16 } else { 1.06 };
     }
     if family.has_fp8_products() {
-        block *= 0.7;
+        // Up to D 128 the softmax leaves little of their gain.
+        block *= if tiling.qk_dim > 128 { 0.75 } else { 1.0 };
     }
     if tiling.source == Source::Converted && !matches!(family, Family::Sm90Mla(_)) {
         block += keys * width / 12.0;

@@ -28,11 +28,10 @@ impl Repacking {
             let runs = move |kernel: Kernel| kernel.can_run(&problem, target.arch, longest);
             table::families(target.arch.into()).iter().filter(move |&&it| Kernel::of(it, &problem).is_some_and(runs))
         };
-        let is_faster = |family: &Family| {
-            matches!(family, Family::Sm90Decode(tiling) if tiling.subtile_rows <= 16 && 2 * problem.head_dim > tiling.qk_dim as usize)
-        };
+        let is_faster = |family: &Family| matches!(family, Family::Sm90Decode(tiling) if tiling.subtile_rows <= 16 && 2 * problem.head_dim > tiling.qk_dim as usize);
         let widens = || {
-            families_for(*problem).next().is_none() || families_for(Problem { fp8_queries: false, ..*problem }).any(is_faster)
+            families_for(*problem).next().is_none()
+                || families_for(Problem { fp8_queries: false, ..*problem }).any(is_faster)
         };
         Self { queries: problem.fp8_queries && widens(), keys: false }
     }

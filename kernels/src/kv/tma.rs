@@ -2,8 +2,8 @@
 
 use fmha_params::attention::{Args, AttentionCall};
 use fmha_params::kv::tma::{KeyMaps, Maps, TensorMap, piece_rows};
-use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::pipeline::Work;
+use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
 
 use super::dense::KeyPlace;
 use super::{prefetch, rope};
@@ -120,7 +120,15 @@ pub struct BlockLoader<'a> {
 impl<'a> BlockLoader<'a> {
     /// The loader of K, which may be V too.
     pub fn keys(maps: &'a Maps, args: &'a Args, are_values: bool) -> Self {
-        Self { args, maps: &maps.k, rope: &maps.v, zeroes_unseen: are_values, first_slab: 0, slab_step: 1, throttle: None }
+        Self {
+            args,
+            maps: &maps.k,
+            rope: &maps.v,
+            zeroes_unseen: are_values,
+            first_slab: 0,
+            slab_step: 1,
+            throttle: None,
+        }
     }
 
     /// The loader of V.

@@ -35,7 +35,10 @@ impl TileScale {
         if !FOLDS {
             return Self::NONE;
         }
-        let scale = if args.units.has_score_mod { 1.0 } else { whole(args, kv_head) };
+        if args.units.has_score_mod | !args.score_mod.head_scale.exists() {
+            return Self { binary: args.units.binary, is_odd: false };
+        }
+        let scale = whole(args, kv_head);
         let is_odd = warp::any(!(1e-12..1e12).contains(&scale));
         let binary = if is_odd { LOG2_E } else { scale * LOG2_E };
         Self { binary: f32::from_bits(warp::uniform(binary.to_bits())), is_odd }
@@ -57,7 +60,7 @@ impl TileScale {
         }
         let headroom = if units.rescale_threshold == 0.0 { 0.0 } else { Units::HEADROOM as f32 };
         Units {
-            natural: if self.binary == LOG2_E { 1.0 } else { self.binary * LN_2 },
+            natural: if self.binary == units.binary { units.natural } else { self.binary * LN_2 },
             binary: self.binary,
             rescale_threshold: headroom * math::reciprocal(self.binary),
             ..*units

@@ -2,7 +2,6 @@
 //!
 //! The values do not change, as their scales are left to the attention kernel. A page that does not exist gives zeros.
 
-use fmha_params::kv::Storage;
 use fmha_params::ops::repack::{FOOTPRINT, RepackArgs};
 use fmha_params::tensor::Memory;
 
@@ -22,17 +21,17 @@ crate::entry!(|args: RepackArgs| {
     }
     let mut row = grid::cta() * args.cta_rows() + (cta::thread() >> args.width);
     while row < args.rows {
-        copy(&args, row, 16 * (cta::thread() & ((1 << args.width) - 1)));
+        copy(&args, row, cta::thread() & ((1 << args.width) - 1));
         row += grid::ctas() * args.cta_rows();
     }
 });
 
-/// Copies the 16 bytes from `byte` on, of one `row` of each source.
-fn copy(args: &RepackArgs, row: u32, byte: u32) {
+/// Copies two chunks, from the `first` on, of one `row` of each source.
+fn copy(args: &RepackArgs, row: u32, first: u32) {
     let [of_all, head] = args.heads.divide(row);
     let [sequence, token] = args.tokens.divide(of_all);
     let keys = args.batch.keys(sequence, ThisWarp::ON_TIME);
-    let has_length = (args.lengths != 0) & (token | head | byte == 0);
+    let has_length = (args.lengths != 0) & (token | head | first == 0);
     // SAFETY: the workspace has room for each sequence's.
     unsafe { global::store_if(has_length, args.lengths + 4 * u64::from(sequence), [keys.len()]) };
     if token >= keys.len() {
@@ -46,22 +45,29 @@ fn copy(args: &RepackArgs, row: u32, byte: u32) {
         (outer, stored_token) = (unsafe { ThisWarp::ON_TIME.read_as(entry) }, within);
     }
     let exists = (pages.table == 0) | (outer < pages.count);
-    let is_in_row = args.sources.map(|source| byte < source.dim * if source.storage == Storage::Fp8 { 1 } else { 2 });
+    // Neighbouring lanes store neighbouring chunks, and so whole sectors.
+    let chunks = [first, first + (1 << args.width)];
+    let is_in_row = |i: usize, chunk: u32| chunk < args.chunks[i];
     let words = [0, 1].map(|i| {
-        let from = args.sources[i].rows.at(outer, stored_token, head) + u64::from(byte);
-        // SAFETY: the row is one of the source's, and its length is a multiple of 16 bytes.
-        unsafe { global::load_or_zeros::<4>(exists & is_in_row[i], from) }
+        let from = args.sources[i].rows.at(outer, stored_token, head);
+        // SAFETY: the row is one of the source's, and holds the chunk.
+        chunks.map(|chunk| unsafe {
+            let is_read = exists & is_in_row(i, chunk);
+            if !args.widens {
+                return global::load_or_zeros::<4>(is_read, from + u64::from(16 * chunk));
+            }
+            let [low, high] = global::load_or_zeros(is_read, from + u64::from(8 * chunk));
+            [low, high, 0, 0]
+        })
     });
-    for i in 0..2 {
-        let to = args.targets[i].at(sequence, token, head);
-        // SAFETY: the workspace has room for every row of each source.
-        let store = |byte: u32, words: [u32; 4]| unsafe { global::store_if(is_in_row[i], to + u64::from(byte), words) };
+    for (i, turn) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        let (chunk, mut words) = (chunks[turn], words[i][turn]);
         if args.widens {
-            let [[a, b], [c, d], [e, f], [g, h]] = words[i].map(fp8::dequantise);
-            store(2 * byte, [a, b, c, d]);
-            store(2 * byte + 16, [e, f, g, h]);
-        } else {
-            store(byte, words[i]);
+            let [[a, b], [c, d]] = [words[0], words[1]].map(fp8::dequantise);
+            words = [a, b, c, d];
         }
+        let to = args.targets[i].at(sequence, token, head) + u64::from(16 * chunk);
+        // SAFETY: the workspace has room for every row of each source.
+        unsafe { global::store_if(is_in_row(i, chunk), to, words) };
     }
 }

@@ -6,8 +6,8 @@ use crate::kv::{Operand, Pages};
 use crate::pipeline::Batch;
 use crate::tensor::{PerHead, Rows};
 
-/// Its CTAs are persistent, and a thread has one load of each source in flight.
-pub const FOOTPRINT: Footprint = Footprint { threads: 256, shared_bytes: 0, ctas_per_sm: 6 };
+/// Its CTAs are persistent, and a thread has two loads of each source in flight.
+pub const FOOTPRINT: Footprint = Footprint { threads: 256, shared_bytes: 0, ctas_per_sm: 5 };
 
 /// The argument of the repack kernel, which copies rows of `[sequence, token, head]`: those of Q, or of K and V.
 #[repr(C)]
@@ -35,7 +35,9 @@ pub struct RepackArgs {
     pub heads: Divisor,
     /// The rows of all sequences: fewer than 2^31.
     pub rows: u32,
-    /// The threads of one row are 2 to this power. Each reads 16 bytes.
+    /// The chunks of 16 bytes in a row of each target.
+    pub chunks: [u32; 2],
+    /// The threads of one row are 2 to this power. Each takes two chunks.
     pub width: u32,
     /// Whether e4m3 becomes the kernel's element type. Otherwise the bytes stay as they are.
     pub widens: bool,

@@ -107,7 +107,14 @@ impl Family {
 
     /// Whether the scales of an FP8 Q and K join the softmax's own factor, tile by tile, and so cost no pass.
     pub const fn folds_scales(self) -> bool {
-        self.has_fp8_products() || matches!(self, Self::Sm90Dense(Tiling { source: Source::Converted, .. }))
+        match self {
+            // These meet scales in a prefill over repacked keys. Wider heads have no register for it, and time for a pass.
+            Self::Sm90Dense(Tiling { source: Source::Direct, subtiles, v_dim, softmax, modifiers, .. }) => {
+                subtiles > 1 && v_dim <= 128 && softmax && !modifiers
+            }
+            Self::Sm90Dense(_) => true,
+            _ => self.has_fp8_products(),
+        }
     }
 
     /// The CTAs that share each tile and its products. They have one tile scheduler, to which they count as one CTA.

@@ -55,7 +55,6 @@ const fn fp8(tiling: Tiling) -> Tiling {
     Tiling { source: Source::Fp8, ..tiling }
 }
 
-
 const fn decode(dim: u32, rows: u32, keys: u32, stages: u32, source: Source) -> Family {
     Family::Sm90Decode(Tiling { source, ..tiles([dim, dim], 1, rows, keys, stages) })
 }

@@ -11,7 +11,8 @@ pub fn register(suite: &mut Suite) {
     };
     let lengths = [(100, 300), (1, 140), (0, 9), (40, 20)];
     for dim in [48, 64, 128, 256] {
-        let sources = [Case::dense(&lengths, 4, dim), Case::ragged(&lengths, 4, dim), Case::paged(&lengths, 4, dim, 16)];
+        let sources =
+            [Case::dense(&lengths, 4, dim), Case::ragged(&lengths, 4, dim), Case::paged(&lengths, 4, dim, 16)];
         cases(&format!("d{dim}"), &sources.map(|case| case.kv_heads(2).mask(Mask::Causal)));
     }
     let case = Case::dense(&[(200, 450)], 2, 128);
@@ -33,7 +34,10 @@ pub fn register(suite: &mut Suite) {
     cases("strides", &Strides::ALL.map(|strides| Case::dense(&[(9, 40); 2], 2, 64).strides(strides)));
     cases("decode", &[1, 4].map(|tokens| Case::paged(&[(tokens, 1500), (tokens, 90)], 16, 128, 64).kv_heads(1)));
     cases("small_pages", &[1, 150].map(|queries| Case::paged(&[(queries, 300)], 1, 128, 3)));
-    cases("mla", &[Case::single(70, 200, 192).with(|it| it.v_dim(128)), Case::single(3, 90, 576).with(|it| it.k_as_v(true))]);
+    cases(
+        "mla",
+        &[Case::single(70, 200, 192).with(|it| it.v_dim(128)), Case::single(3, 90, 576).with(|it| it.k_as_v(true))],
+    );
 
     suite.test("uses_the_fp8_tensor_cores", uses_the_fp8_tensor_cores).needs(&[Arch::Sm90, Arch::Sm100]);
     suite.test("any_scales", any_scales);

@@ -14,8 +14,18 @@ use crate::harness::{Case, Data, Hidden, Outcome, Ranges, Suite, Target, ensure,
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
 
 /// Parts of the names of the small kernels, and of the diagnostics that have no softmax.
-const NOT_ATTENTION: [&str; 10] =
-    ["_plan_", "_combine_", "_repack_", "_repair_", "_merge_", "_append_", "_norm_rope_", "_compress_", "_index_", "_products"];
+const NOT_ATTENTION: [&str; 10] = [
+    "_plan_",
+    "_combine_",
+    "_repack_",
+    "_repair_",
+    "_merge_",
+    "_append_",
+    "_norm_rope_",
+    "_compress_",
+    "_index_",
+    "_products",
+];
 /// This tile pays only where a cluster shares its keys, which a fixed number of splits rules out.
 const CLUSTER: &str = "sm90_sparse_decode_bf16_d512_m64";
 

@@ -24,18 +24,20 @@ pub fn register(suite: &mut Suite) {
         };
         suite.test(name, test).needs(&[Arch::Sm90, Arch::Sm100]);
     }
-    suite.test("only_where_it_pays_and_fits", |target| {
-        let prefill = Case::paged(&[(4096, 4096)], 32, 128, 16).kv_heads(8).with(|problem| problem.format(Format::Fp8));
-        ensure!(copies(target, &prefill)?, "a long prefill makes no copy");
-        let mut wide = prefill.clone();
-        wide.problem.keys = Keys::Paged { pages: 300, page_size: 16, max_pages: 1 << 16 };
-        let decode = Case::paged(&[(1, 4096)], 32, 128, 1).kv_heads(8);
-        for case in [wide, decode, prefill.with(|problem| problem.batch_invariant(true))] {
-            ensure!(!copies(target, &case)?, "there is a copy\n{case:?}");
-        }
-        Ok(())
-    })
-    .needs(&[Arch::Sm90, Arch::Sm100]);
+    suite
+        .test("only_where_it_pays_and_fits", |target| {
+            let prefill =
+                Case::paged(&[(4096, 4096)], 32, 128, 16).kv_heads(8).with(|problem| problem.format(Format::Fp8));
+            ensure!(copies(target, &prefill)?, "a long prefill makes no copy");
+            let mut wide = prefill.clone();
+            wide.problem.keys = Keys::Paged { pages: 300, page_size: 16, max_pages: 1 << 16 };
+            let decode = Case::paged(&[(1, 4096)], 32, 128, 1).kv_heads(8);
+            for case in [wide, decode, prefill.with(|problem| problem.batch_invariant(true))] {
+                ensure!(!copies(target, &case)?, "there is a copy\n{case:?}");
+            }
+            Ok(())
+        })
+        .needs(&[Arch::Sm90, Arch::Sm100]);
 }
 
 fn copies(target: &Target, case: &Case) -> Outcome<bool> {

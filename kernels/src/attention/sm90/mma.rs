@@ -1,5 +1,7 @@
 //! The two products of attention, for the 64 rows of a warpgroup.
 
+use fmha_params::pipeline::layout::ROW_BYTES;
+
 use crate::pipeline::tile::Tile;
 use crate::ptx::wgmma::{self, Accumulator};
 use crate::ptx::{pin, wgmma_e4m3};
@@ -86,7 +88,7 @@ pub fn e4m3_scores<const CHANNELS: u32, const COLUMNS: u32>(
 /// before that use, on more registers than there are.
 pub fn e4m3_values(probs: &[u32; 16], values: Tile<64, 64>, used: Option<[f32; 32]>) -> InFlight<32> {
     let (a, first) = (|step: usize| probs.as_chunks().0[step], values.column_step(0));
-    let (mut output, never) = (used.unwrap_or([0.0; 32]), values.slab_row(0, 0) == 1);
+    let (mut output, never) = (used.unwrap_or([0.0; 32]), hidden_false(values));
     wgmma::fence();
     // SAFETY: the accumulator goes into an `InFlight`, and the probabilities are only read.
     unsafe {
@@ -110,13 +112,18 @@ pub fn e4m3_half_scores<const CHANNELS: u32, const COLUMNS: u32>(
     half: u32,
     mut used: [f32; 32],
 ) -> InFlight<32> {
-    let (query, never) = (query.afresh(), keys.slab_row(0, 0) == 1);
+    let (query, never) = (query.afresh(), hidden_false(keys));
     wgmma::fence();
     for step in 0..CHANNELS / 32 {
-        let (a, b) = (query.column_step(step), keys.column_step(step).advance(half * 64 * 128));
+        let (a, b) = (query.column_step(step), keys.column_step(step).advance(half * 64 * ROW_BYTES));
         // SAFETY: the accumulator goes into an `InFlight`.
         unsafe { wgmma_e4m3::add_narrow_shared_product_if(&mut used, a, b, never || step != 0) };
     }
     wgmma::commit();
     InFlight(used)
+}
+
+/// False, in a way that the assembler cannot see through: no tile lies at address 1.
+fn hidden_false<const ROWS: u32, const COLUMNS: u32>(tile: Tile<ROWS, COLUMNS>) -> bool {
+    tile.slab_row(0, 0) == 1
 }

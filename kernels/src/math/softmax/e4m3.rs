@@ -77,8 +77,8 @@ pub struct WeightedBlocks<F, const ROWS: usize> {
     /// That of the output and of the sum. It is raised as in [`Softmax`].
     max: [f32; ROWS],
     sum: [f32; ROWS],
-    /// Whether any of the warp's rows [is delicate](Self::delicate_rows).
-    pub has_delicate_row: bool,
+    /// Otherwise the warp has no [delicate rows](Self::delicate_rows).
+    pub may_have_delicate_rows: bool,
     fragment: PhantomData<F>,
 }
 
@@ -93,13 +93,28 @@ pub struct Observed<const ROWS: usize> {
 #[cfg(arch = "sm90")]
 impl<F: RowFold<ROWS>, const ROWS: usize> WeightedBlocks<F, ROWS> {
     /// Rows that have seen nothing.
-    pub const EMPTY: Self = Self { max: [f32::NEG_INFINITY; ROWS], sum: [0.0; ROWS], has_delicate_row: true, fragment: PhantomData };
+    pub const EMPTY: Self =
+        Self { max: [f32::NEG_INFINITY; ROWS], sum: [0.0; ROWS], may_have_delicate_rows: true, fragment: PhantomData };
     /// From a maximum of this size on, 14 bits leave the weights off by over a hundredth.
     const LARGE_SCORE: f32 = 32.0;
 
-    /// The rows whose next scores must be exact: those that have seen no key yet, or have a large maximum.
-    pub fn delicate_rows(&self, units: &Units) -> [bool; ROWS] {
-        self.max.map(|max| max.abs() * units.binary > Self::LARGE_SCORE * core::f32::consts::LOG2_E)
+    /// The rows whose dot `products` are not precise enough: those with a large maximum, and those that start with large
+    /// scores or with few keys. `sees_all` says whether a row sees the whole block.
+    pub fn delicate_rows<const N: usize>(
+        &self,
+        products: &[f32; N],
+        sees_all: [bool; ROWS],
+        units: &Units,
+    ) -> [bool; ROWS] {
+        let highest = highest::<F, ROWS, N>(products).map(|own| F::across_row(own, f32::max));
+        from_fn(|row| match self.max[row] == f32::NEG_INFINITY {
+            true => !sees_all[row] | Self::is_large(highest[row], units),
+            false => Self::is_large(self.max[row], units),
+        })
+    }
+
+    fn is_large(score: f32, units: &Units) -> bool {
+        score.abs() * units.binary > Self::LARGE_SCORE * core::f32::consts::LOG2_E
     }
 
     /// The first half of a step, given the [`highest`] of its scores. If a maximum is raised, it rescales the `output`.
@@ -113,14 +128,16 @@ impl<F: RowFold<ROWS>, const ROWS: usize> WeightedBlocks<F, ROWS> {
         let peaks = highest.map(|own| F::across_row(own, f32::max));
         let mut offsets = peaks.map(|peak| offset(peak, units));
         let mut rises: [f32; ROWS] = from_fn(|row| (peaks[row] - self.max[row]) * units.binary);
-        let outgrown = rises.map(|rise| rise > if units.rescale_threshold == 0.0 { 0.0 } else { Units::HEADROOM as f32 });
+        let threshold = if units.rescale_threshold == 0.0 { 0.0 } else { Units::HEADROOM as f32 };
+        let outgrown = rises.map(|rise| rise > threshold);
         if F::any((0..ROWS).fold(false, |any, row| any | outgrown[row] | !is_fine(offsets[row]))) {
             core::hint::cold_path();
             let factors = from_fn(|row| if outgrown[row] { math::exp2(-rises[row]) } else { 1.0 });
             F::scale(output, factors);
             self.sum = from_fn(|row| self.sum[row] * factors[row]);
             self.max = from_fn(|row| if outgrown[row] { peaks[row] } else { self.max[row] });
-            self.has_delicate_row = F::any(self.delicate_rows(units).iter().fold(false, |any, row| any | row));
+            self.may_have_delicate_rows =
+                F::any(self.max.iter().fold(false, |any, &max| any | Self::is_large(max, units)));
             rises = from_fn(|row| (peaks[row] - self.max[row].max(f32::MIN)) * units.binary);
             offsets = shift::<F, ROWS, N>(scores, peaks, units);
         }

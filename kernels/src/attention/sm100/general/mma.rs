@@ -11,8 +11,9 @@ use fmha_params::kv::Format;
 use fmha_params::pipeline::layout::{Descriptor, SLAB_COLUMNS};
 
 use super::config::{
-    CTAS, FIRST_COPIED, FORM, HAS_FIFTH_SLAB, HAS_FP8_PRODUCTS, IS_BF16, PROB_COLUMNS, KEYS, KeyTile, OUTPUT_COLUMNS, OUTPUT_WIDTH, ProbTile,
-    QUERIES_PASS, QueryTile, REPEATS_QUERIES, ROWS, SHARED, SUBTILES, TENSOR, TILING, ValueTile, visits,
+    CTAS, FIRST_COPIED, FORM, HAS_FIFTH_SLAB, HAS_FP8_PRODUCTS, IS_BF16, KEYS, KeyTile, OUTPUT_COLUMNS, OUTPUT_WIDTH,
+    PROB_COLUMNS, ProbTile, QUERIES_PASS, QueryTile, REPEATS_QUERIES, ROWS, SHARED, SUBTILES, TENSOR, TILING,
+    ValueTile, visits,
 };
 use super::half_rows::CHANNELS;
 use super::pipelines::{Listener, Pipelines, is_issuer, wait_for_operand};

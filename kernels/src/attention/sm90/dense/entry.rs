@@ -4,13 +4,13 @@ use fmha_params::attention::Args;
 use fmha_params::kv::Storage;
 use fmha_params::kv::tma::Maps;
 
-use crate::kv::rings::Arrivals;
-use crate::kv::tma::sharing_ctas;
-use crate::ptx::{cluster, cta, pdl, warp};
-use super::{consumer, producer};
 use super::config::{
     HAS_SCHEDULER_WARP, IS_CONVERTED, KEPT, LOADERS, PLAN, REGISTERS, Rings, SUBTILES, TILING, TRADES_REGISTERS,
 };
+use super::{consumer, producer};
+use crate::kv::rings::Arrivals;
+use crate::kv::tma::sharing_ctas;
+use crate::ptx::{cluster, cta, pdl, warp};
 
 crate::entry!(|maps: &Maps, args: Args| {
     let keys_are_values = TILING.takes_keys_as_values() && args.v.storage == Storage::SameAsKeys;

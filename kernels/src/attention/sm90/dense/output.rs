@@ -70,7 +70,11 @@ impl Rows {
         Self(warp::from_lane(lower << 16 | upper, warp::lane()))
     }
 
-    pub fn get(self, row: u32) -> Row {
+    pub fn both(self) -> [Row; 2] {
+        [0, 1].map(|row| self.get(row))
+    }
+
+    fn get(self, row: u32) -> Row {
         let bytes = self.0 >> (16 * row);
         Row { token: bytes & 0xFF, head: bytes >> 8 & 0xFF }
     }

@@ -35,9 +35,17 @@ pub fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
         }
         1 if IS_CONVERTED && lands(args, &args.k) => BlockLoader::keys(maps, args, rings.keys_are_values)
             .throttling(rings.throttle)
-            .run_for_copiers::<E4M3_COLUMNS, _, _>(rings.works.consumer(), rings.keys.producer(), landed(rings.keys).consumer()),
+            .run_for_copiers::<E4M3_COLUMNS, _, _>(
+                rings.works.consumer(),
+                rings.keys.producer(),
+                landed(rings.keys).consumer(),
+            ),
         2 if IS_CONVERTED && lands(args, &args.v) => BlockLoader::values(maps, args)
-            .run_for_copiers::<E4M3_COLUMNS, _, _>(rings.works.consumer(), rings.values.producer(), landed(rings.values).consumer()),
+            .run_for_copiers::<E4M3_COLUMNS, _, _>(
+                rings.works.consumer(),
+                rings.values.producer(),
+                landed(rings.values).consumer(),
+            ),
         1 | 2 if IS_CONVERTED => {}
         1 => BlockLoader::keys(maps, args, rings.keys_are_values)
             .throttling(rings.throttle)

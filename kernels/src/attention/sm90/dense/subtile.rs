@@ -127,7 +127,7 @@ impl<'a> SubTile<'a> {
     }
 
     fn coords(&self, range: &BlockRange, block: u32) -> Coords<Quad, 2> {
-        Coords::new(Quads, range.work.buffer.read(), block, KEYS, [0, 1].map(|row| self.rows.get(row)))
+        Coords::new(Quads, range.work.buffer.read(), block, KEYS, self.rows.both())
     }
 
     /// Turns `scores` into the waiting probabilities, as soon as the product that is `summing` has left those.

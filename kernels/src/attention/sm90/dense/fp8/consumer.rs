@@ -23,19 +23,12 @@ use crate::math::softmax::e4m3::{WeightedBlocks, highest};
 use crate::pipeline::ring::Held;
 use crate::pipeline::tile::{Shared, Tile};
 use crate::ptx::tma::{self, Map};
-use crate::ptx::{Register, cta, math, pin, warp};
-
-const BY_ROW: bool = 0 & 1 == 0;
-const TURNS: bool = 0 & 2 != 0;
-const NO_PLAIN: bool = 0 & 4 != 0;
+use crate::ptx::{cta, math, pin, warp};
 
 /// `P V` is computed in parts of 64 channels.
 const PARTS: usize = CHANNELS / 32;
 
 type Scores = [f32; KEYS as usize / 2];
-
-fn take(index: u32) { if TURNS { PING_PONG.nth(index).sync() } }
-fn pass(index: u32) { if TURNS { (if index + 1 == SUBTILES { PING_PONG } else { PING_PONG.nth(index + 1) }).arrive() } }
 
 /// The whole role.
 pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
@@ -43,13 +36,14 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
     let (mut keys, mut values) = (rings.keys.consumer(), rings.values.consumer());
     // There is no register to keep them in.
     let rows = || Rows::new(args, index, warp::from_lane(cta::thread(), warp::lane()));
-    if index == SUBTILES - 1 { pass(index) }
+    let turn = Turn(index);
+    turn.pass_if(index == 1);
     loop {
         let held = works.wait();
         let work = held.buffer.read();
         let blocks = warp::uniform_span(work.blocks);
         if blocks.is_empty() {
-            if index == 0 { take(index) }
+            turn.take_if(index == 0);
             return tma::wait_for_stores();
         }
         let tokens = args.schedule.tokens_of_subtile(index);
@@ -59,18 +53,22 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
         let unmasked = warp::uniform_span(scores::unmasked_blocks(args, &work, tokens, KEYS));
         let scale = TileScale::new(args, work.kv_head);
         // Plain blocks need no mask and no score modifier, and are not the last to read Q.
-        let may_be_plain = !NO_PLAIN && !args.units.has_score_mod & !scale.is_odd;
+        let may_be_plain = !args.units.has_score_mod & !scale.is_odd;
         let plain = Span::new(unmasked.start, if may_be_plain { unmasked.end.min(blocks.end - 1) } else { 0 });
 
         let query = queries.wait();
-        let mut subtile = SubTile::new(query.buffer, Units { rescale_threshold: args.units.rescale_threshold, ..scale.units(&args.units) }, index);
+        // The softmax asks only whether the threshold is 0, and the call's takes no register.
+        let units = Units { rescale_threshold: args.units.rescale_threshold, ..scale.units(&args.units) };
+        let mut subtile = SubTile::new(query.buffer, units, turn);
         let mut block = blocks.start;
         while block < blocks.end {
             let block_keys = keys.wait();
             if visits.contains(block) {
-                let mut scores = subtile.scores(block_keys);
+                let at = || Coords::new(Quads, held.buffer.read(), block, KEYS, rows().both());
+                let mut scores = mma::e4m3_scores::<{ TILING.qk_dim }, _>(query.buffer, block_keys.buffer).wait::<0>();
+                subtile.refine(&mut scores, block_keys.buffer, || sees_all(args, &at()));
+                block_keys.release();
                 query.release_if(block + 1 == blocks.end);
-                let at = || Coords::new(Quads, held.buffer.read(), block, KEYS, { let rows = rows(); [0, 1].map(|row| rows.get(row)) });
                 scale.apply(&mut scores, args, || held.buffer.read().kv_head);
                 scores::prepare(&mut scores, args, !unmasked.contains(block), at);
                 let mut probs = subtile.probs(scores, highest::<Quad, 2, _>(&scores));
@@ -81,7 +79,8 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
                 }
                 subtile.add_values(probs, values.wait());
             } else {
-                take(index); pass(index);
+                turn.take_if(true);
+                turn.pass_if(true);
                 let block_values = values.wait();
                 warp::sync();
                 query.release_if(block + 1 == blocks.end);
@@ -101,6 +100,11 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
     }
 }
 
+/// Whether each row sees every key of the block.
+fn sees_all(args: &Args, at: &Coords<Quad, 2>) -> [bool; 2] {
+    at.rows.map(|row| args.keys_of(&at.work, row.token, scores::Global).overlap(at.block * KEYS, KEYS) == KEYS)
+}
+
 /// A block's P, and what each row of its `P V` must be multiplied by.
 struct Probs {
     words: [u32; KEYS as usize / 8],
@@ -113,37 +117,38 @@ struct SubTile {
     units: Units,
     softmax: WeightedBlocks<Quad, 2>,
     output: [f32; CHANNELS],
-    index: u32,
+    turn: Turn,
 }
 
 impl SubTile {
-    fn new(query: QueryTile, units: Units, index: u32) -> Self {
-        Self { query, units, softmax: WeightedBlocks::EMPTY, output: [0.0; _], index }
+    fn new(query: QueryTile, units: Units, turn: Turn) -> Self {
+        Self { query, units, softmax: WeightedBlocks::EMPTY, output: [0.0; _], turn }
     }
 
-    fn scores(&self, keys: Held<KeyTile>) -> Scores {
-        let mut scores = mma::e4m3_scores::<{ TILING.qk_dim }, _>(self.query, keys.buffer).wait::<0>();
-        if self.softmax.has_delicate_row {
+    /// Makes the `scores` exact in the rows that need it. Returns false if it is sure that none does.
+    fn refine(&self, scores: &mut Scores, keys: KeyTile, sees_all: impl FnOnce() -> [bool; 2]) -> bool {
+        if self.softmax.may_have_delicate_rows {
             core::hint::cold_path();
-            exact::rescore(&mut scores, self.softmax.delicate_rows(&self.units), self.query, keys.buffer);
+            exact::rescore(scores, self.softmax.delicate_rows(scores, sees_all(), &self.units), self.query, keys);
         }
-        keys.release();
-        scores
+        self.softmax.may_have_delicate_rows
     }
 
     fn probs(&mut self, mut scores: Scores, highest: [f32; 2]) -> Probs {
         let observed = self.softmax.observe(&mut scores, highest, &mut self.output, &self.units);
-        take(self.index);
+        self.turn.take_if(true);
         let mut words = [0; _];
-        if !TURNS || warp::any(self.units.binary != 0.0) {
+        // Without a branch here, the assembler moves the exponentials out of their turn.
+        if !Turn::IS_TAKEN || warp::any(self.units.binary != 0.0) {
             words = self.softmax.exponentiate(&scores, &observed, &self.units);
             pin(&mut words);
         }
-        pass(self.index);
+        self.turn.pass_if(true);
         Probs { words, weights: observed.weights }
     }
 
-    /// Adds the share of one block to the output, and gives the probabilities of the next.
+    /// Adds the share of one block to the output, and gives the probabilities of the next. Its scores come in two halves,
+    /// each into the registers that a part of `P V` has just left.
     fn plain_step(&mut self, probs: Probs, values: Held<ValueTile>, keys: Held<KeyTile>) -> Probs {
         let query = self.query;
         let start = |half, used| mma::e4m3_half_scores::<{ TILING.qk_dim }, _>(query, keys.buffer, half, used);
@@ -158,9 +163,7 @@ impl SubTile {
         pin(&mut of_left);
         let right = right.wait::<0>();
         let mut scores: Scores = from_fn(|i| if i < 32 { left[i] } else { right[i - 32] });
-        if self.softmax.has_delicate_row {
-            core::hint::cold_path();
-            exact::rescore(&mut scores, self.softmax.delicate_rows(&self.units), self.query, keys.buffer);
+        if self.refine(&mut scores, keys.buffer, || [true; 2]) {
             of_left = highest::<Quad, 2, 32>(&scores.as_chunks().0[0]);
         }
         keys.release();
@@ -177,7 +180,8 @@ impl SubTile {
 
     /// Adds each part while the next is computed. Gives the last, and the registers of the one before.
     fn add_all_but_last(&mut self, probs: &Probs, values: ValueTile) -> (InFlight<32>, Option<[f32; 32]>) {
-        let start = |part: usize, used| mma::e4m3_values(&probs.words, Tile::at(values.slab_row(0, 64 * part as u32)), used);
+        let start =
+            |part: usize, used| mma::e4m3_values(&probs.words, Tile::at(values.slab_row(0, 64 * part as u32)), used);
         let (mut running, mut used) = (start(0, None), None);
         for part in 1..PARTS {
             let next = start(part, used);
@@ -188,13 +192,30 @@ impl SubTile {
         (running, used)
     }
 
-    /// Row by row, so that a weight is read from its register only once.
     fn add(&mut self, part: usize, sums: [f32; 32], weights: [f32; 2]) {
-        for n in 0..32 {
-            let i = if BY_ROW { n % 16 / 2 * 4 + n / 16 * 2 + n % 2 } else { n };
-            let output = &mut self.output[32 * part + i];
-            *output = math::fma(sums[i], weights[Quad::row(i)], *output);
-            output.pin();
+        let output = &mut self.output.as_chunks_mut::<32>().0[part];
+        *output = from_fn(|i| math::fma(sums[i], weights[Quad::row(i)], output[i]));
+        pin(output);
+    }
+}
+
+/// Ping-pong: two warpgroups take turns at the exponentials, which keeps the products of each under the other's. Three
+/// are faster without. It holds this warpgroup's number.
+#[derive(Clone, Copy)]
+struct Turn(u32);
+
+impl Turn {
+    const IS_TAKEN: bool = SUBTILES == 2;
+
+    fn take_if(self, condition: bool) {
+        if Self::IS_TAKEN && condition {
+            PING_PONG.nth(self.0).sync();
+        }
+    }
+
+    fn pass_if(self, condition: bool) {
+        if Self::IS_TAKEN && condition {
+            PING_PONG.nth(1 - self.0).arrive();
         }
     }
 }

@@ -13,8 +13,8 @@ pub fn rescore(scores: &mut [f32; KEYS as usize / 2], rows: [bool; 2], query: Qu
         scores[i] = if rows[Quad::row(i)] { 0.0 } else { scores[i] };
     }
     let (lane, mut column) = (warp::lane_afresh(), 0);
-    // The vote keeps the assembler from unrolling the loop.
-    while warp::any(column < TILING.qk_dim / 2) {
+    // The vote also keeps the assembler from unrolling the loop.
+    while warp::any((rows[0] | rows[1]) & (column < TILING.qk_dim / 2)) {
         // A lane gets other channels than `mma.sync` expects, but the same ones of Q and of K.
         let words = mma::load_matrices(query.element(cta::thread() / 32 % 4 * 16 + lane % 16, column));
         let [upper, lower] = [0, 1].map(|row| math::e4m3_to_f16(if rows[row] { words[row] } else { 0 }));
@@ -23,7 +23,11 @@ pub fn rescore(scores: &mut [f32; KEYS as usize / 2], rows: [bool; 2], query: Qu
             let words = mma::load_matrices(first.at(32 * run as u32, 0));
             for group in 0..4 {
                 let sums = &mut sums.as_chunks_mut().0[group];
-                *sums = mma::add_f16_product(*sums, [upper[0], lower[0], upper[1], lower[1]], math::e4m3_to_f16(words[group]));
+                *sums = mma::add_f16_product(
+                    *sums,
+                    [upper[0], lower[0], upper[1], lower[1]],
+                    math::e4m3_to_f16(words[group]),
+                );
             }
         }
         column += 8;

@@ -16,7 +16,7 @@ pub const WARPS: u32 = 2;
 /// V as it is stored, two channels to a column.
 pub type StoredValues = Tile<KEYS, { TILING.columns_of(TILING.v_dim) }>;
 
-/// The loads in flight. Each takes 16 channels of 32 keys.
+/// The loads in flight. Each takes 16 channels of 32 keys. Three sub-tiles leave registers for only two.
 const LOADS: usize = if TILING.subtiles > 2 { 2 } else { 4 };
 
 /// One warp's places in any pair of stages.
@@ -34,7 +34,9 @@ impl Transposer {
         let (matrix, row) = (lane / 8, lane % 8);
         Self {
             from: StoredValues::at(0).place(first_key + lane, 0).afresh(),
-            to: ValueTile::at(0).place(2 * row + ((row / 4) ^ (matrix % 2)), (first_key + matrix / 2 * 16) / 2).afresh(),
+            to: ValueTile::at(0)
+                .place(2 * row + ((row / 4) ^ (matrix % 2)), (first_key + matrix / 2 * 16) / 2)
+                .afresh(),
             selector: 0x6420 + lane / 16 * 0x1111,
         }
     }
