@@ -13,7 +13,7 @@ from .contenders import Contender
 from .reference import TOLERANCE, Expected
 from .results import Card, Timed
 from .rows import Row
-from .workload import UNCHECKED, Call, Inputs, normal
+from .workload import UNCHECKED, Call, Inputs, Workload, normal
 
 L2_BYTES = 50 << 20
 """An H100's. A card with more rotates more."""
