@@ -132,7 +132,7 @@ class Batch(Workload):
         """The keywords of `attention`, but for those of ragged queries."""
         options: dict[str, Any] = {"window": self.window} if self.window else {"causal": self.needs_mask}
         options |= {"sink": x.get("sink"), "softcap": self.softcap or None}
-        options |= {"k_scale": x.get("scale"), "v_scale": x.get("scale")}
+        options |= {"k_scale": x.get("scale"), "v_scale": None if self.is_mla else x.get("scale")}
         if self.page_size:
             return options | {"page_table": x["page_table"], "kv_lens": x["kv_lens"]}
         return options | (

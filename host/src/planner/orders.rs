@@ -145,10 +145,12 @@ fn stream_k(tiles: &Tiles) -> Option<Pass> {
     let (shares, rounds) = (tiles.slots / columns, schedule.head_tiles / columns);
     let ctas = shares * columns;
     let block = cost::block(tiles, ctas, columns.min(schedule.group / schedule.tile_heads));
+    // Both factors are measured. A tile's start and end are not hidden there, and short shares pay even so.
+    let [more, less] = if let Family::Sm90MlaSparse(..) = tiles.kernel.family { [1.5, 0.5] } else { [1.0; 2] };
     let [tile_cost, least_cost, split_cost] = [
-        tiles.kernel.tile_clocks,
+        more * tiles.kernel.tile_clocks,
         tiles.kernel.least_clocks(),
-        tiles.kernel.tile_clocks + cost::partials(tiles, ctas.into()),
+        less * (tiles.kernel.tile_clocks + cost::partials(tiles, ctas.into())),
     ]
     .map(|clocks| (clocks / block * f64::from(StreamK::BLOCK)).round() as u32);
     schedule.order = Order::StreamK;

@@ -18,7 +18,7 @@ const MOST_BYTES: u32 = 64 * 1024;
 /// Prefetches at most the first half of the keys and values of `work`.
 pub fn prefetch_keys(maps: &Maps, args: &Args, work: &Work) {
     let Some(tiling) = crate::VARIANT.family.tiling() else { return };
-    let (keys, slabs) = (tiling.keys, tiling.stored_columns() / SLAB_COLUMNS);
+    let (keys, slabs) = (tiling.keys, tiling.stored_columns().div_ceil(SLAB_COLUMNS));
     let (first, run_rows) = (work.blocks.start * keys, args.schedule.run_rows);
     let most = (MOST_BYTES / (slabs * ROW_BYTES)).min(work.blocks.len() * keys / 2).min(32 * run_rows);
     let count = warp::uniform(work.seen.end.saturating_sub(first).min(most));

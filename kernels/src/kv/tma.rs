@@ -50,9 +50,9 @@ pub fn schedule_and_load_queries<const ROWS: u32, const DIM: u32>(
     if scheduler_warp.is_early && args.schedule.is_planned {
         return;
     }
-    let (mut scheduler, mut is_first) = (scheduler_warp.start(call, keys), true);
+    let (mut scheduler, mut is_first) = (scheduler_warp.start_soon(call, keys), true);
     loop {
-        let work = scheduler.next(call, scheduler_warp);
+        let work = scheduler_warp.next_soon(&mut scheduler, call);
         if scheduler_warp.is_early {
             prefetch_queries(maps, args, &work, subtiles, Tile::<ROWS, DIM>::SLABS);
             return prefetch::prefetch_keys(maps, args, &work);

@@ -2,7 +2,8 @@
 
 use core::array::from_fn;
 
-use fmha_params::pipeline::{Call, Progress, SplitTile, TileScheduler, Warp, Workspace};
+use fmha_params::attention::{AttentionCall, PlainDecode};
+use fmha_params::pipeline::{Call, Progress, SplitTile, TileScheduler, Warp, Work, Workspace};
 use fmha_params::tensor::Memory;
 
 use crate::ptx::{global, grid, pdl, shared, warp};
@@ -31,6 +32,27 @@ impl ThisWarp {
         }
         TileScheduler::new(call, keys, cta, ctas, self)
     }
+
+    /// [`Self::start`], by the short way of a [`PlainDecode`] where there is one.
+    pub fn start_soon(self, call: &impl AttentionCall, keys: u32) -> TileScheduler {
+        match plain_decode(call) {
+            Some(call) => self.start(&call, keys),
+            None => self.start(call, keys),
+        }
+    }
+
+    /// The next work of such a scheduler.
+    pub fn next_soon(self, scheduler: &mut TileScheduler, call: &impl AttentionCall) -> Work {
+        match plain_decode(call) {
+            Some(call) => scheduler.next(&call, self),
+            None => scheduler.next(call, self),
+        }
+    }
+}
+
+/// Only the kernels that are made for decode have room for a second copy of the scheduler.
+fn plain_decode(call: &impl AttentionCall) -> Option<PlainDecode> {
+    PlainDecode::of(call.args()).filter(|_| cfg!(any(family = "sm90_decode", family = "sm90_mla")))
 }
 
 impl Memory for ThisWarp {

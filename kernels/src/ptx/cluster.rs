@@ -18,6 +18,16 @@ pub fn sync() {
     unsafe { ordered!("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;") }
 }
 
+/// The cluster's number in its grid.
+pub fn number() -> u32 {
+    pure!(reg32: "mov.u32 {}, %clusterid.x;")
+}
+
+/// How many clusters the grid has.
+pub fn count() -> u32 {
+    pure!(reg32: "mov.u32 {}, %nclusterid.x;")
+}
+
 /// How many CTAs the cluster has.
 pub fn ctas() -> u32 {
     pure!(reg32: "mov.u32 {}, %cluster_nctarank;")

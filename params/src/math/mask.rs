@@ -56,6 +56,16 @@ impl Mask {
         self.before >= MAX_KEYS && self.after == UNBOUNDED
     }
 
+    /// Whether each query sees all keys up to its own, and the last query faces the last key.
+    pub fn hides_no_past(self) -> bool {
+        (self.before == MAX_KEYS) & (self.first_position == UNBOUNDED) & (self.limit == MAX_KEYS)
+    }
+
+    /// The same mask, if it [hides no past](Self::hides_no_past).
+    pub fn with_whole_past(self) -> Self {
+        Self::band(UNBOUNDED, self.after)
+    }
+
     /// The most keys, out of `keys`, that `tokens` consecutive queries see between them.
     pub fn reach(self, tokens: u32, keys: u32) -> u32 {
         self.before.saturating_add(self.after).saturating_add(tokens).min(keys).min(self.limit)

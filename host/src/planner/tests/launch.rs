@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use std::ops::ControlFlow;
 
 use fmha_params::Span;
-use fmha_params::attention::SparseArgs;
+use fmha_params::attention::{PlainDecode, SparseArgs};
 use fmha_params::ops::combine::CombineGrid;
 use fmha_params::ops::plan::{clear, plan};
 use fmha_params::pipeline::{Call, Header, Order, Schedule, SplitTile, StreamK, TileScheduler, Work};
@@ -113,7 +113,14 @@ impl Launch {
             let (later, work) = match (&plain, *scheduler) {
                 (Some(plain), None) => self.step::<N>(plain, device, [cta, ctas], None),
                 _ if self.is_sparse => self.step::<N>(&self.call, device, [cta, ctas], *scheduler),
-                _ => self.step::<N>(&self.call.args, device, [cta, ctas], *scheduler),
+                _ => {
+                    let step = self.step::<N>(&self.call.args, device, [cta, ctas], *scheduler);
+                    if let Some(plain) = PlainDecode::of(&self.call.args) {
+                        let short = self.step::<N>(&plain, device, [cta, ctas], *scheduler).1;
+                        assert!(short == step.1 || short.is_end() && step.1.is_end(), "{short:?} is not {:?}", step.1);
+                    }
+                    step
+                }
             };
             *scheduler = Some(later);
             if work.is_end() {

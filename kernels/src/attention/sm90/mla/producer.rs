@@ -3,32 +3,46 @@
 //! A lone warp takes over a thousand clocks just to find the rows of a block. So each stage has a loader of its own,
 //! which has the time of several blocks for each item, and has found the rows before the stage is free.
 
+use fmha_params::attention::AttentionCall;
 use fmha_params::attention::sm90::mla::KEYS;
 use fmha_params::pipeline::layout::ROW_BYTES;
-use fmha_params::pipeline::{Call, Work};
+use fmha_params::pipeline::Work;
 
 use super::config::{QK_DIM, STAGES, blocks_of, release, works};
 use super::source::KvSource;
 use super::stage::{Filler, Side};
-use crate::kv::tma::query_box;
+use crate::kv::prefetch;
+use crate::kv::tma::{prefetch_queries, query_box};
 use crate::pipeline::scheduler::ThisWarp;
 use crate::ptx::tma::{Map, Reuse};
 use crate::ptx::{pdl, warp};
 
+/// Whether the last loader, which has no item yet, first does the [PDL prefetch](prefetch). That also brings the
+/// scheduler's code into the instruction cache.
+pub const HAS_EARLY_WARP: bool = cfg!(all(family = "sm90_mla", not(converted)));
+
 /// The scheduler warp's whole role. It may publish the first tile while earlier kernels still run, so a loader waits
 /// for those before each item. The other roles wait for the loaders.
-pub fn scheduler(source: impl KvSource) {
+pub fn scheduler(source: impl KvSource, this: ThisWarp) {
     // Every instruction before the first copy counts, and a plain decode needs a fraction of the others'.
     match source.as_plain_decode() {
-        Some(call) => schedule(source, &call),
-        None => schedule(source, source.call()),
+        Some(call) => schedule(source, &call, this),
+        None => schedule(source, source.call(), this),
     }
 }
 
-fn schedule(source: impl KvSource, call: &impl Call) {
-    let (mut scheduler, mut works) = (ThisWarp::ON_TIME.start(call, KEYS), works().producer());
+fn schedule(source: impl KvSource, call: &impl AttentionCall, this: ThisWarp) {
+    let (args, maps) = (source.args(), source.maps());
+    if this.is_early && args.schedule.is_planned {
+        return;
+    }
+    let (mut scheduler, mut works) = (this.start_soon(call, KEYS), works().producer());
     loop {
-        let work = scheduler.next(call, ThisWarp::ON_TIME);
+        let work = this.next_soon(&mut scheduler, call);
+        if this.is_early {
+            prefetch::prefetch_keys(maps, args, &work);
+            return prefetch_queries(maps, args, &work, 1, QK_DIM / 64);
+        }
         let slot = works.publish(work);
         warp::sync();
         source.prefetch_lists(&slot.read());
@@ -42,7 +56,7 @@ fn schedule(source: impl KvSource, call: &impl Call) {
 /// The whole role of the loader of `stage`.
 pub fn run(source: impl KvSource, stage: u32) {
     let (mut works, mut filler, mut item) = (works().consumer(), Filler::new(stage), stage);
-    Map::new(&source.maps().q).warm();
+    Map::new(if stage == 0 || !HAS_EARLY_WARP { &source.maps().q } else { &source.maps().k.run }).warm();
     loop {
         let work = works.wait();
         let blocks = blocks_of(work.buffer);

@@ -2,7 +2,6 @@
 
 use fmha_params::attention::SparseArgs;
 use fmha_params::attention::sm90::sparse_decode::{CONTROL_BYTES, KEYS};
-use fmha_params::divide;
 use fmha_params::pipeline::{TileScheduler, Work};
 
 use super::cluster_split;
@@ -11,7 +10,7 @@ use super::rings::Rings;
 use crate::pipeline::ring::Producer;
 use crate::pipeline::scheduler::{SavedProgress, ThisWarp};
 use crate::pipeline::work::SharedWork;
-use crate::ptx::{cluster, grid, shared, warp};
+use crate::ptx::{cluster, shared, warp};
 
 /// Finds the first tile of a plain decode while the barriers are set up. Every instruction before the first copy
 /// counts, and this way has a fraction of the others'.
@@ -45,7 +44,7 @@ fn step(call: &SparseArgs, mut scheduler: TileScheduler) -> Work {
 
 /// The cluster's number, and how many there are.
 fn place() -> [u32; 2] {
-    [grid::cta(), grid::ctas()].map(|ctas| divide(ctas, cluster::ctas()).0)
+    [cluster::number(), cluster::count()]
 }
 
 fn progress() -> SavedProgress {
