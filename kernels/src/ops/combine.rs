@@ -126,11 +126,16 @@ fn combine<const N: usize>(
         if turn == first_turn {
             truth = guess.wait(args);
         }
-        let (sums, stats) = combine_parts::<N, { CombineGrid::BATCH as usize }>(portion.partials.len(), |index| {
+        let part = |index| {
             let address = if index == 0 { first } else { others.wrapping_add(u64::from(index) * stride) };
             // SAFETY: the record is sane.
             unsafe { partial::load(address, dim, column) }
-        });
+        };
+        // Stream-K cuts most large tiles just once, and their many turns are bound by instructions.
+        let (sums, stats) = match N == CombineGrid::WIDE as usize && warp::any(tile.count == 2) {
+            true => combine_parts::<N, 2>(portion.partials.len(), part),
+            false => combine_parts::<N, { CombineGrid::BATCH as usize }>(portion.partials.len(), part),
+        };
         warp::sync();
         let (sums, stats) = combine_lanes(sums, stats, lanes);
         let channels = if guess.was_right(truth) & exists { dim } else { 0 };

@@ -105,7 +105,8 @@ impl Launch {
         mut visit: impl FnMut(u32, Work) -> ControlFlow<()>,
     ) -> Vec<f64> {
         let ctas = self.pass.ctas / self.sharing();
-        let plain = self.call.as_plain_decode(!matches!(self.pass.family, Family::Sm90SparseDecode(_)));
+        let may_split = !matches!(self.pass.family, Family::Sm90SparseDecode(_));
+        let plain = self.call.as_plain_decode(may_split).filter(|_| self.is_sparse);
         let (mut schedulers, mut ends) = (vec![None; ctas as usize], vec![0.0f64; ctas as usize]);
         let mut free: BinaryHeap<_> = (0..ctas).map(|cta| Reverse((0, cta))).collect();
         while let Some(Reverse((_, cta))) = free.pop() {
