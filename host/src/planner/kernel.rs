@@ -86,13 +86,9 @@ impl Kernel {
         }
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
         if problem.fp8_queries || self.family.has_fp8_products() {
-            // The repair kernel, which may follow `key_ranges`, reads only 16-bit queries.
-            let suits_tma = !problem.transposed_v && !has_small_runs(problem);
-            return problem.fp8_queries
-                && self.family.has_fp8_products()
-                && is_wide_enough
-                && suits_tma
-                && !problem.key_ranges;
+            // TMA must bring K and V. The repair kernel, which may follow `key_ranges`, reads only 16-bit queries.
+            let is_excluded = problem.transposed_v || has_small_runs(problem) || problem.key_ranges;
+            return problem.fp8_queries && self.family.has_fp8_products() && is_wide_enough && !is_excluded;
         }
         if let Family::Sm90Decode(_) = self.family {
             return is_wide_enough && suits_decode(problem, tiling, queries);

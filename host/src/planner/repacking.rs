@@ -9,7 +9,7 @@ use crate::lowering::Target;
 use crate::problem::{Format, Keys, Problem, saturate};
 
 /// The most that the copies of K and V may take together.
-pub(super) const MOST_KEY_BYTES: u64 = 256 << 20;
+const MOST_KEY_BYTES: u64 = 256 << 20;
 
 /// The copies of one call. Each is packed, and holds the same values as its source.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +28,10 @@ impl Repacking {
             let runs = move |kernel: Kernel| kernel.can_run(&problem, target.arch, longest);
             table::families(target.arch.into()).iter().filter(move |&&it| Kernel::of(it, &problem).is_some_and(runs))
         };
-        let is_faster = |family: &Family| matches!(family, Family::Sm90Decode(tiling) if tiling.subtile_rows <= 16 && 2 * problem.head_dim > tiling.qk_dim as usize);
+        let is_faster = |family: &Family| match family {
+            Family::Sm90Decode(tiling) => tiling.subtile_rows <= 16 && 2 * problem.head_dim > tiling.qk_dim as usize,
+            _ => false,
+        };
         let widens = || {
             families_for(*problem).next().is_none()
                 || families_for(Problem { fp8_queries: false, ..*problem }).any(is_faster)

@@ -1,5 +1,5 @@
-//! [`wgmma`](super::wgmma) for e4m3: 64 x 32 in registers times 32 x 64, or in shared memory times 32 x 128. What lies
-//! in shared memory is K-major.
+//! [`wgmma`](super::wgmma) for e4m3: 64 x 32 times 32 x 64, or times 32 x 128. What lies in shared memory, as B always
+//! does, is K-major.
 //!
 //! A's four registers are the upper left, lower left, upper right and lower right of a warp's 16 rows. Lane `l` holds
 //! the four columns from `4 * (l % 4)` on of row `l / 4`.
@@ -93,7 +93,7 @@ macro_rules! shared_product {
     };
 }
 
-/// Starts `A B`, with A in shared memory.
+/// Starts an `A B` that is 128 wide, with A in shared memory.
 ///
 /// # Safety
 /// Likewise.

@@ -214,7 +214,7 @@ impl<F: RowFold<1>> MovingPeak<F> {
     }
 
     /// Ends the row under its true maximum, and gives the last factor for the output.
-    pub fn finish(self, units: &Units) -> (RowStats, f32) {
+    pub fn finish(&self, units: &Units) -> (RowStats, f32) {
         let factor = math::exp2(math::fma(self.peak - self.max.max(f32::MIN), units.binary, -PEAK));
         (RowStats { max: self.max * units.natural, sum: self.sum * factor }, factor)
     }

@@ -1,6 +1,5 @@
-//! The softmax of one lane over one tile, with probabilities of 16 bits or of e4m3.
+//! The softmax of one lane, with probabilities of 16 bits or of e4m3.
 
-use fmha_params::attention::Args;
 use fmha_params::math::softmax::Units;
 
 use super::config::{FORM, NOTE_WORDS, POLYNOMIAL_EIGHTHS, PROB_COLUMNS, Scores};
@@ -12,6 +11,8 @@ pub type Probs = [u32; FORM.columns(PROB_COLUMNS) as usize];
 
 cfg_select! {
     fp8_products => {
+        use fmha_params::attention::Args;
+
         use crate::math::head_scale::TileScale;
         use crate::math::softmax::e4m3::MovingPeak;
 
@@ -21,8 +22,13 @@ cfg_select! {
         }
 
         impl RowSoftmax {
-            pub fn new(args: &Args, kv_head: u32) -> Self {
-                Self { row: MovingPeak::EMPTY, scale: TileScale::new(args, kv_head) }
+            pub fn new() -> Self {
+                Self { row: MovingPeak::EMPTY, scale: TileScale::NONE }
+            }
+
+            /// Starts a tile of `kv_head`.
+            pub fn start(&mut self, args: &Args, kv_head: u32) {
+                *self = Self { row: MovingPeak::EMPTY, scale: TileScale::new(args, kv_head) };
             }
 
             /// The factor for the output so far.
@@ -35,7 +41,7 @@ cfg_select! {
             }
 
             /// The note that ends the tile.
-            pub fn finish(self, units: &Units) -> [f32; NOTE_WORDS] {
+            pub fn finish(&self, units: &Units) -> [f32; NOTE_WORDS] {
                 let (RowStats { max, sum }, factor) = self.row.finish(&self.scale.units(units));
                 [max, sum, factor]
             }
@@ -49,7 +55,7 @@ cfg_select! {
         pub struct RowSoftmax(Softmax<Lane, 1>);
 
         impl RowSoftmax {
-            pub fn new(_: &Args, _kv_head: u32) -> Self {
+            pub fn new() -> Self {
                 Self(Softmax::default())
             }
 
@@ -66,7 +72,7 @@ cfg_select! {
             }
 
             /// The note that ends the tile.
-            pub fn finish(mut self, units: &Units) -> [f32; NOTE_WORDS] {
+            pub fn finish(&mut self, units: &Units) -> [f32; NOTE_WORDS] {
                 let [RowStats { max, sum }] = self.0.finish(units);
                 [max, sum]
             }

@@ -20,7 +20,7 @@ use crate::ptx::{math, pin, shared, warp};
 pub fn run(source: impl KvSource, pipelines: Pipelines, memory: Cell, subtile: u32) {
     let (mut works, mut scored) = (pipelines.rings.works.consumer(), pipelines.scored.listener());
     let (mut note_read, mut accumulated) = (pipelines.note_read.follower(), pipelines.accumulated.follower());
-    let args = source.args();
+    let (args, mut softmax) = (source.args(), RowSoftmax::new());
     let row = || own_row(&args.schedule, subtile, Lane::row_in_subtile());
     loop {
         let held = works.wait();
@@ -30,7 +30,8 @@ pub fn run(source: impl KvSource, pipelines: Pipelines, memory: Cell, subtile: u
         }
         let visits = warp::uniform_span(visits(args, &work, subtile));
         let mut masks = source.masks(held.buffer, subtile);
-        let mut softmax = RowSoftmax::new(args, work.kv_head);
+        #[cfg(fp8_products)]
+        softmax.start(args, work.kv_head);
         for block in visits.start..visits.end {
             scored.wait(subtile);
             let mut scores = take_scores(pipelines, memory.right(TENSOR.scores));

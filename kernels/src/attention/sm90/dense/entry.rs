@@ -17,7 +17,7 @@ crate::entry!(|maps: &Maps, args: Args| {
     let rings = || Rings::new(&args, TILING, [PLAN.queries, PLAN.keys, PLAN.control], keys_are_values);
     let (ctas, consumers) = (sharing_ctas(&args), 4 * SUBTILES);
     if cta::thread() == 0 {
-        let helping = producer::init_landings(&args, rings());
+        let helping = if IS_CONVERTED { producer::init_landings(&args, rings()) } else { 0 };
         let work_readers =
             consumers + helping + u32::from(HAS_SCHEDULER_WARP) + if keys_are_values { LOADERS } else { 2 * LOADERS };
         rings().init(Arrivals { work_readers, queries: [1, 4], blocks: [LOADERS, consumers * ctas] });

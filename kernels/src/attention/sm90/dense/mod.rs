@@ -8,14 +8,14 @@
 //! | 2 | loads V | `values` | `works` |
 //! | 3 | with one sub-tile, the [PDL prefetch](crate::kv::prefetch); with three, the tile scheduler | L2, or `works` | |
 //! | 4 to 7, 8 to 11, ... | [`consumer`]: a warpgroup for each sub-tile of Q | the output | all four rings |
-//! | after those | for FP8, small pages or a transposed V, copy K and V in place of warps 1 and 2 | `keys`, `values` | `works` |
+//! | after those | for FP8, small pages or a transposed V, copy K and V in place of warps 1 and 2, or dequantise what those have loaded | `keys`, `values` | `works` |
 //!
 //! With FP8 products the roles are those of `fp8`.
 //!
 //! | | |
 //! |---|---|
 //! | Shared memory | Q, the stages of K and of V, and the staged output: [`SharedPlan`](fmha_params::attention::sm90::dense::SharedPlan) |
-//! | Barriers | a pair of mbarriers for each stage of the [`Rings`]; `PING_PONG` and `EPILOGUE` for each sub-tile: [`config`] |
+//! | Barriers | a pair of mbarriers for each stage of the [`Rings`](config::Rings); `PING_PONG` and `EPILOGUE` for each sub-tile: [`config`] |
 
 #[cfg(not(fp8_products))]
 mod block_range;
