@@ -140,7 +140,7 @@ fn list_free(draw: &mut Draw, target: &Target) -> Case {
 }
 
 /// The last sequence with queries, in its batch and in a call of its own that has no capacity to spare.
-fn any_batch_invariance(target: &Target, case: &Case) -> Outcome {
+pub fn any_batch_invariance(target: &Target, case: &Case) -> Outcome {
     let batch =
         Case { lse: true, ..case.clone() }.strides(Strides::Packed).with(|problem| problem.batch_invariant(true));
     let Some(place) = batch.lengths.iter().rposition(|lengths| lengths.0 > 0) else { return Ok(()) };

@@ -3,7 +3,9 @@
 use fmha::Operand::{K, KScale, Q, QScale, V};
 use fmha::{Arch, DType, Format, Mask, Problem, SinkBias};
 
-use crate::harness::{Case, Data, Outcome, Strides, Suite, Target, compare_with_nan, ensure, noting};
+use super::exact::any_batch_invariance;
+use super::random;
+use crate::harness::{Case, Data, Draw, Outcome, Strides, Suite, Target, compare_with_nan, ensure, for_random, noting};
 
 pub fn register(suite: &mut Suite) {
     let mut cases = |name: &str, cases: &[Case]| {
@@ -45,6 +47,25 @@ pub fn register(suite: &mut Suite) {
     suite.test("long_rows_of_one_sign", long_rows_of_one_sign);
     suite.test("a_dominant_key_hides_no_others", a_dominant_key_hides_no_others);
     suite.test("refusals", refusals);
+    suite.test("random", |target| {
+        let check = |target: &Target, case: &Case| target.check(case).map(drop);
+        for_random(target, target.sized(500, 6), |draw| never_widened(draw, target), check)
+    });
+    suite.test("random_batch_invariance", |target| {
+        for_random(target, target.sized(100, 2), |draw| never_widened(draw, target), any_batch_invariance)
+    });
+}
+
+/// A random case without the options for which `q` is always widened. The suite `random` has those too.
+fn never_widened(draw: &mut Draw, target: &Target) -> Case {
+    loop {
+        let case = random::attention(draw, target);
+        let Problem { head_dim, transposed_v, key_ranges, bias, alibi_slopes, .. } = case.problem;
+        let is_widened = head_dim > 256 || transposed_v || key_ranges || bias.is_some() || alibi_slopes.is_some();
+        if head_dim.is_multiple_of(16) && !is_widened {
+            return case.dtype(DType::Bf16).fp8_products();
+        }
+    }
 }
 
 fn uses_the_fp8_tensor_cores(target: &Target) -> Outcome {

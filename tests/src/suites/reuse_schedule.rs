@@ -24,7 +24,11 @@ pub fn register(suite: &mut Suite) {
     }
     suite.test("decode_has_nothing_to_skip", move |target| layers(target, &paged(&[(1, 900), (1, 3)]), false));
 
-    let fp8 = mixed.clone().with(|problem| problem.format(Format::Fp8));
+    let mut fp8 = mixed.clone().with(|problem| problem.format(Format::Fp8));
+    if let fmha::Keys::Paged { max_pages, .. } = &mut fp8.problem.keys {
+        // That leaves no room for a copy of the keys, which one pass would read.
+        *max_pages = 1 << 14;
+    }
     let two_passes = suite.test("two_passes", move |target| {
         let plan = target.plan(&fp8)?;
         let is_attention = |name: &&str| !["_plan_", "_combine_", "_repack_"].iter().any(|part| name.contains(part));
