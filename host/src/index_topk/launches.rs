@@ -46,7 +46,7 @@ impl Launches {
         let sizes = shape.sizes(max_len, topk);
         let batch = Batch { size, q_tokens: queries.extents()[1], kv_tokens, ..Batch::default() };
         let rows = sizes.rows.value();
-        let tiles = Tiles::new(batch, queries.are_ragged(), rows, ratio, topk);
+        let tiles = Tiles::new(batch, queries.are_ragged(), rows, ratio, topk, rows == 1 && format != KeyFormat::Fp4);
 
         let of_one = Lists::new(1, rows, topk);
         let (splitting, ctas) = match index.splits.map(saturate).filter(|_| tiles.count > 0) {
@@ -59,7 +59,8 @@ impl Launches {
             _ => (Splitting::Never, tiles.count.clamp(1, target.sm_count)),
         };
         let most_ctas = (WORKSPACE_LIMIT / of_one.bytes()) as u32;
-        let variants = [Family::IndexTopk(shape), Family::IndexMerge].map(|family| target.variant(family, DType::Bf16));
+        let variants = [Family::IndexTopk(shape), Family::IndexMerge(shape.arch)]
+            .map(|family| target.variant(family, DType::Bf16));
         let lists = Lists::new(ctas.min(most_ctas), rows, topk);
         Self { index: *index, shape, variants, sizes, tiles, lists, splitting }
     }

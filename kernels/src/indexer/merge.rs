@@ -1,13 +1,12 @@
 //! Selects among what the parts of a split row have left in the workspace. A CTA takes one row.
 //!
 //! The parts follow each other in the order of the keys. If they hold many scores, the best `topk` *chunks* are selected
-//! first, by their maxima. No other chunk holds a chosen key, since each of those has a better one. Every pass reads the
-//! scores again, and all but the first find them in L1.
+//! first, by their maxima. No other chunk holds a chosen key, since each of those has a better one.
 
 use fmha_params::divide;
 use fmha_params::indexer::{BLOCK, IndexArgs, Lists, MergePlan, Split};
 
-use super::packing::{Packing, SPAN};
+use super::packing::{self, BLOCKS, Packing, SPAN, Words};
 use super::radix::{Histogram, Scores};
 use super::team::Team;
 use crate::ptx::{global, grid, pdl, shared, warp};
@@ -31,17 +30,20 @@ crate::entry!(|args: IndexArgs| {
         return;
     }
     let len = warp::uniform(split.len);
-    let mut takes_maxima = len / Lists::CHUNK > (2 * topk).max(SPAN);
+    // Selecting chunks takes as long as reading about so many more.
+    let mut takes_maxima = len / Lists::CHUNK > topk + 3 * SPAN / 4;
     let (address, len) = if takes_maxima { (maxima, len / Lists::CHUNK) } else { (scores, len) };
-    let (mut source, mut threshold) = (Source { address, len, is_listed: false }, 0);
+    let (mut source, mut range) = (Source::new(address, len, false), [0, u32::MAX]);
     let chosen = loop {
-        threshold = histogram.threshold(&mut team, &source, [threshold, u32::MAX], topk, 0);
-        let count =
-            list(&mut team, &source, threshold, if takes_maxima { MergePlan::CHUNKS } else { MergePlan::CHOSEN });
+        let threshold = histogram.threshold(&mut team, &mut source, range, topk, 0);
+        let offset = if takes_maxima { MergePlan::CHUNKS } else { MergePlan::CHOSEN };
+        let (count, highest) = list(&mut team, &mut source, threshold, offset);
+        // This also makes the list whole.
+        range = [threshold, team.max(highest)];
         if !takes_maxima {
             break count;
         }
-        (source, takes_maxima) = (Source { address: scores, len: count * Lists::CHUNK, is_listed: true }, false);
+        (source, takes_maxima) = (Source::new(scores, count * Lists::CHUNK, true), false);
     };
 
     let (out, mut first) = (args.out.at(split.sequence, split.token + row, 0), 0);
@@ -58,24 +60,24 @@ crate::entry!(|args: IndexArgs| {
     }
 });
 
-/// Lists at `offset` in shared memory the places of the scores that reach `threshold`, and returns their count.
-fn list(team: &mut Team, source: &Source, threshold: u32, offset: u32) -> u32 {
-    let (mut first, mut count) = (0, 0);
+/// Lists at `offset` in shared memory the places of the scores that reach `threshold`. Returns their count, and the best
+/// score that this thread has met.
+fn list(team: &mut Team, source: &mut Source, threshold: u32, offset: u32) -> (u32, u32) {
+    let (span, mut first, mut count, mut highest) = (source.blocks * BLOCK, 0, 0, 0);
     while first < source.len {
-        let start = first + SPAN * team.warp;
-        let packing = match start < source.len {
-            true => Packing::new(team, source.words(team, start), threshold - 1),
-            false => Packing::default(),
-        };
+        let start = first + span * team.warp;
+        let scores = source.words(team, start);
+        let packing = Packing::new(team, scores, source.blocks, threshold - 1);
         let ([before, total], own) = (team.sums(packing.count()), start + 4 * team.lane);
         packing.store(shared::base() + offset + 4 * (count + before), |block, key, is_kept, word| {
             shared::store_if(is_kept, word, own + BLOCK * block as u32 + key as u32);
         });
-        count += total;
-        first += SPAN * team.warps;
+        if offset == MergePlan::CHUNKS {
+            highest = packing::highest(scores, highest);
+        }
+        (first, count) = (first + span * team.warps, count + total);
     }
-    team.sync();
-    count
+    (count, highest)
 }
 
 /// An array of the row's lists, or those of its chunks that are listed at [`MergePlan::CHUNKS`].
@@ -84,9 +86,19 @@ struct Source {
     /// A multiple of 4.
     len: u32,
     is_listed: bool,
+    blocks: u32,
+    /// The scores that were read last, and where they start. Usually one reading has them all, and serves every pass.
+    held: (Words, u32),
 }
 
 impl Source {
+    const NOTHING: u32 = u32::MAX;
+
+    fn new(address: u64, len: u32, is_listed: bool) -> Self {
+        let blocks = len.div_ceil(MergePlan::WARPS * BLOCK).min(BLOCKS as u32);
+        Self { address, len, is_listed, blocks, held: ([[0; 4]; BLOCKS], Self::NOTHING) }
+    }
+
     /// Where the score at `place` lies in the array, if it `exists`.
     fn entry(&self, exists: bool, place: u32) -> u32 {
         let listed = shared::base() + MergePlan::CHUNKS + place / Lists::CHUNK * 4;
@@ -105,7 +117,25 @@ impl Scores for Source {
         unsafe { global::load_or_zeros(exists, self.address + 4 * u64::from(self.entry(exists, place))) }
     }
 
-    fn clear_if(&self, condition: bool, place: u32) {
+    fn blocks(&self) -> u32 {
+        self.blocks
+    }
+
+    fn words(&mut self, team: &Team, first: u32) -> Words {
+        if self.held.1 != first {
+            let places = packing::places(team, first);
+            for block in 0..BLOCKS {
+                if (block as u32) < self.blocks {
+                    self.held.0[block] = self.four(places[block]);
+                }
+            }
+            self.held.1 = first;
+        }
+        self.held.0
+    }
+
+    fn clear_if(&mut self, condition: bool, place: u32) {
+        self.held.1 = Self::NOTHING;
         // SAFETY: likewise, and no other CTA uses it.
         unsafe { global::store_if(condition, self.address + 4 * u64::from(self.entry(condition, place)), [0]) }
     }

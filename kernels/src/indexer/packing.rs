@@ -24,8 +24,12 @@ pub fn places(team: &Team, first: u32) -> [u32; BLOCKS] {
     from_fn(|block| first + 4 * team.lane + BLOCK * block as u32)
 }
 
-/// Where the keys that beat a bar go, when a warp's are packed in their order. By default there are none.
-#[derive(Default)]
+/// The best of `scores` and of one more.
+pub fn highest(scores: Words, so_far: u32) -> u32 {
+    scores.into_iter().fold(so_far, |highest, four| four.into_iter().fold(highest, u32::max))
+}
+
+/// Where the keys that beat a bar go, when a warp's are packed in their order.
 pub struct Packing {
     scores: Words,
     bar: u32,
@@ -35,14 +39,22 @@ pub struct Packing {
 }
 
 impl Packing {
-    pub fn new(team: &Team, scores: Words, bar: u32) -> Self {
+    /// Of the first so many `blocks`.
+    pub fn new(team: &Team, scores: Words, blocks: u32, bar: u32) -> Self {
         // Clamping counts with no predicates, of which there are too few. The compiler must not see that it compares.
         let mut above = bar + 1;
         above.pin();
         let count = |four: [u32; 4]| {
             four.into_iter().fold(bar.wrapping_neg() << 2, |sum, score| sum.wrapping_add(score.max(bar).min(above)))
         };
-        let own = (0..BLOCKS).fold(0, |own, block| own + (count(scores[block]) << (8 * block)));
+        let mut own = 0;
+        for block in 0..BLOCKS {
+            if (block as u32) < blocks {
+                own += count(scores[block]) << (8 * block);
+                // Or it would count in every block, and select.
+                own.pin();
+            }
+        }
         Self { scores, bar, in_blocks: warp::sum(own), in_earlier_lanes: team.in_earlier_lanes(own) }
     }
 
@@ -53,16 +65,15 @@ impl Packing {
 
     /// Tells `store` of each block and key of this lane whether it is kept, and then its word of the array at `address`.
     pub fn store(&self, address: u32, store: impl Fn(usize, usize, bool, u32)) {
-        if self.in_blocks == 0 {
-            return;
-        }
         let mut start = 0;
         for block in 0..BLOCKS {
-            let mut word = address + 4 * (start + byte(self.in_earlier_lanes, block));
-            for key in 0..4 {
-                let is_kept = self.scores[block][key] > self.bar;
-                store(block, key, is_kept, word);
-                word = if is_kept { word + 4 } else { word };
+            if byte(self.in_blocks, block) != 0 {
+                let mut word = address + 4 * (start + byte(self.in_earlier_lanes, block));
+                for key in 0..4 {
+                    let is_kept = self.scores[block][key] > self.bar;
+                    store(block, key, is_kept, word);
+                    word = if is_kept { word + 4 } else { word };
+                }
             }
             start += byte(self.in_blocks, block);
         }

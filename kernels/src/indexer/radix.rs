@@ -4,10 +4,11 @@
 //! key lies. Every thread of the team looks after eight bins, so a larger team needs fewer passes.
 
 use core::array::from_fn;
+use core::hint::select_unpredictable;
 
-use fmha_params::indexer::BINS;
+use fmha_params::indexer::{BINS, BLOCK};
 
-use super::packing::{BLOCKS, SPAN, Words, places};
+use super::packing::{BLOCKS, Words, places};
 use super::team::Team;
 use crate::ptx::{shared, warp};
 
@@ -19,11 +20,16 @@ pub trait Scores {
     /// The four from `place` on, which is a multiple of 4. Those past the end are 0.
     fn four(&self, place: u32) -> [u32; 4];
 
-    /// Makes one of them 0, in the lanes with `condition`.
-    fn clear_if(&self, condition: bool, place: u32);
+    /// Makes one of them 0, in the lanes with `condition`. All threads make the same calls.
+    fn clear_if(&mut self, condition: bool, place: u32);
 
-    /// This lane's, if its warp's start at `first`.
-    fn words(&self, team: &Team, first: u32) -> Words {
+    /// How many of its [`BLOCKS`] a warp uses. Fewer deal a few scores to more warps.
+    fn blocks(&self) -> u32 {
+        BLOCKS as u32
+    }
+
+    /// This lane's in those blocks, if its warp's start at `first`.
+    fn words(&mut self, team: &Team, first: u32) -> Words {
         places(team, first).map(|place| self.four(place))
     }
 }
@@ -43,7 +49,7 @@ impl Histogram {
     /// A threshold that `topk` of the `scores` reach, or up to `spare` more. It is not 0, so fewer may.
     ///
     /// At least `topk` lie in `low..=top`, and none above. Of the ties at the threshold, those too many are cleared.
-    pub fn threshold(self, team: &mut Team, scores: &impl Scores, [low, top]: [u32; 2], topk: u32, spare: u32) -> u32 {
+    pub fn threshold(self, team: &mut Team, scores: &mut impl Scores, [low, top]: [u32; 2], topk: u32, spare: u32) -> u32 {
         let (bits, mut top, mut wanted) = ((BINS * team.warps).trailing_zeros(), top, topk);
         // A score's bin is given by all but its lowest `shift` bits.
         let mut shift = (32 - (top - low).leading_zeros()).saturating_sub(bits);
@@ -63,15 +69,18 @@ impl Histogram {
         }
     }
 
-    fn count(self, team: &Team, scores: &impl Scores, top: u32, shift: u32) {
-        let mut first = SPAN * team.warp;
+    fn count(self, team: &Team, scores: &mut impl Scores, top: u32, shift: u32) {
+        let (span, mut first) = (scores.blocks() * BLOCK, scores.blocks() * BLOCK * team.warp);
         while first < scores.len() {
             let words = scores.words(team, first);
-            for i in 0..4 * BLOCKS {
-                // The assembler would branch round an atomic that is predicated.
-                shared::increment(self.0 + 4 * top.wrapping_sub(words[i / 4][i % 4] >> shift).min(BINS * team.warps));
+            for block in 0..BLOCKS {
+                if (block as u32) < scores.blocks() {
+                    // The assembler would branch round an atomic that is predicated.
+                    let bins = words[block].map(|score| top.wrapping_sub(score >> shift).min(BINS * team.warps));
+                    bins.into_iter().for_each(|bin| shared::increment(self.0 + 4 * bin));
+                }
             }
-            first += SPAN * team.warps;
+            first += span * team.warps;
         }
         team.sync();
     }
@@ -79,32 +88,37 @@ impl Histogram {
     /// The bin that holds the `wanted`th best score, how many of its scores are wanted, and how many are not. It leaves
     /// the bins clear.
     fn find(self, team: &mut Team, wanted: u32) -> [u32; 4] {
-        let halves = [0, 16].map(|half| shared::load_words::<4>(self.0 + 32 * team.thread() + half));
-        self.clear(team);
-        let mut sums: [u32; 8] = from_fn(|i| halves[i / 4][i % 4]);
-        (1..8).for_each(|i| sums[i] += sums[i - 1]);
-        let (in_warp, result) = (warp::sum(sums[7]), self.0 + 4 * BINS * team.warps + 16);
+        // Half the lanes start with their second half, so that no two meet in a bank.
+        let is_swapped = team.lane & 4 != 0;
+        let halves = [0, 16].map(|half| shared::load_words::<4>(self.0 + 32 * team.thread() + (half ^ (4 * (team.lane & 4)))));
+        let own = halves.into_iter().map(|half| half.into_iter().sum::<u32>()).sum();
+        let (in_warp, result) = (warp::sum(own), self.0 + 4 * BINS * team.warps + 16);
         let wanted = wanted.wrapping_sub(team.sums(in_warp)[0]);
+        self.clear(team);
         if wanted.wrapping_sub(1) < in_warp {
-            let wanted = wanted.wrapping_sub(team.in_earlier_lanes(sums[7]));
+            let mut sums: [u32; 8] = from_fn(|i| select_unpredictable(is_swapped, halves[1 - i / 4][i % 4], halves[i / 4][i % 4]));
+            (1..8).for_each(|i| sums[i] += sums[i - 1]);
+            let wanted = wanted.wrapping_sub(team.in_earlier_lanes(own));
             // The scores down to the end of each bin, less those wanted. Before the bin that is sought, that wraps round.
             let surplus = sums.map(|sum| sum.wrapping_sub(wanted));
             let bin = surplus.into_iter().fold(8 * team.thread(), |bin, it| bin + (it >> 31));
             let missing = surplus.into_iter().fold(wanted.wrapping_neg(), u32::max).wrapping_neg();
             let excess = surplus.into_iter().fold(u32::MAX, u32::min);
-            shared::store_words_if(wanted.wrapping_sub(1) < sums[7], result, [bin, missing, excess, 0]);
+            shared::store_words_if(wanted.wrapping_sub(1) < own, result, [bin, missing, excess, 0]);
         }
         team.sync();
         shared::load_words(result).map(warp::uniform)
     }
 
     fn clear(self, team: &Team) {
-        [0, 16].into_iter().for_each(|half| shared::store_words_if(true, self.0 + 32 * team.thread() + half, [0; 4]));
+        for half in 0..2 {
+            shared::store_words_if(true, self.0 + 4 * BINS * team.warp + 16 * (32 * half + team.lane), [0; 4]);
+        }
     }
 }
 
 /// Clears all but the first `allowed` of the scores that equal `threshold`.
-fn clear_ties(team: &mut Team, scores: &impl Scores, threshold: u32, allowed: u32) {
+fn clear_ties(team: &mut Team, scores: &mut impl Scores, threshold: u32, allowed: u32) {
     let (mut first, mut seen) = (0, 0);
     while first < scores.len() {
         let place = first + 4 * team.thread();

@@ -43,7 +43,6 @@ impl Team {
     }
 
     /// The largest `value` of any thread. It waits for the others.
-    #[cfg(family = "index_topk")]
     pub fn max(&mut self, value: u32) -> u32 {
         warp::max(self.gather([warp::max(value)])[0])
     }

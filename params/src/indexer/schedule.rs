@@ -28,6 +28,8 @@ pub struct Tiles {
     /// The tiles of a sequence of dense queries.
     per_sequence: Divisor,
     ratio: Divisor,
+    /// Whether memory bounds the scoring, so that an SM gets faster as others fall idle.
+    is_bound_by_memory: bool,
 }
 
 /// Some blocks of a tile.
@@ -60,14 +62,14 @@ impl Work {
 impl Tiles {
     /// The tiles of `rows` rows, with `ratio` tokens to a key. The tokens, with `rows - 1` more for each sequence, are
     /// fewer than 2^31.
-    pub fn new(batch: Batch, is_ragged: bool, rows: u32, ratio: u32, topk: u32) -> Self {
+    pub fn new(batch: Batch, is_ragged: bool, rows: u32, ratio: u32, topk: u32, is_bound_by_memory: bool) -> Self {
         let per_sequence = batch.q_tokens.div_ceil(rows).max(1);
         let count = match is_ragged {
             true if batch.size > 0 => (batch.q_tokens + batch.size * (rows - 1)) / rows,
             _ => batch.size * per_sequence,
         };
         let [rows, per_sequence, ratio] = [rows, per_sequence, ratio].map(Divisor::new);
-        Self { batch, count, topk, rows, per_sequence, ratio }
+        Self { batch, count, topk, rows, per_sequence, ratio, is_bound_by_memory }
     }
 
     /// Whether splitting among `ctas` may be worth its launch: the rows may be long, or they are few.
@@ -145,8 +147,9 @@ impl Splitting {
     pub fn share(self, tiles: &Tiles, ctas: Divisor, short: u32, [total, most]: [u32; 2]) -> u32 {
         let [share, turns] = [total, tiles.count].map(|all| ctas.divide(all + (ctas.value() - 1))[0]);
         let overhead = if share <= short { SHORT_SPLIT_COST } else { SPLIT_COST };
+        let gain = if tiles.is_bound_by_memory { most / 4 + most / 8 } else { 0 };
         // Whole tiles start at the same keys, which then come from L2.
-        let is_faster = share + share / 16 + overhead < turns * most;
+        let is_faster = share + share / 16 + overhead + gain < turns * most;
         match self {
             Self::IfFaster if is_faster => share,
             Self::Always => share,

@@ -82,8 +82,6 @@ pub struct Sizes {
 }
 
 impl Shape {
-    /// The most stages of keys. Every CTA has a warp to set up each.
-    pub const MAX_STAGES: u32 = 12;
     /// The room of [`SharedPlan::control`].
     pub const CONTROL_BYTES: u32 = 1024;
 
@@ -107,6 +105,11 @@ impl Shape {
     /// The warpgroups that score, taking the blocks in turn.
     pub const fn scorers(self) -> u32 {
         if self.is_ampere() { 1 } else { 2 }
+    }
+
+    /// The most stages of keys.
+    pub const fn max_stages(self) -> u32 {
+        SELECTORS + 4 * self.scorers()
     }
 
     /// Stages of scores. They let the scorers go on while a row's candidates are thinned out.
@@ -146,7 +149,7 @@ impl Shape {
         /// The candidates beyond `topk` that a row would like room for, and that it must have room for.
         const SPARE: [u32; 2] = [1536, 384];
         let room = self.footprint().shared_bytes - self.shared_plan().keys;
-        let stages = |bytes: u32| (bytes / self.stage_bytes()).min(Self::MAX_STAGES) / self.scorers() * self.scorers();
+        let stages = |bytes: u32| (bytes / self.stage_bytes()).min(self.max_stages()) / self.scorers() * self.scorers();
         let least_stages = if self.has_fp8_products() { 4 } else { stages(34 * 1024 * self.scorers()) };
         let mut rows = tokens.clamp(1, self.rows()).next_power_of_two();
         loop {
@@ -172,9 +175,13 @@ impl MergePlan {
     pub const CHOSEN: u32 = Self::CHUNKS + 4 * MAX_TOPK;
     /// The warps' exchange.
     pub const EXCHANGE: u32 = Self::CHOSEN + 4 * MAX_TOPK;
-    /// Its launch.
-    pub const FOOTPRINT: Footprint =
-        Footprint { threads: 32 * Self::WARPS, shared_bytes: Self::EXCHANGE + EXCHANGE_BYTES, ctas_per_sm: 2 };
+
+    /// Its launch. From Hopper on it asks for half an SM's shared memory, which it does not use: its CTAs are placed as
+    /// the first SMs come free, and two on one SM would take turns while others idle.
+    pub const fn footprint(arch: Arch) -> Footprint {
+        let shared_bytes = if matches!(arch, Arch::Sm80) { Self::EXCHANGE + EXCHANGE_BYTES } else { SHARED_LIMIT / 2 + 1024 };
+        Footprint { threads: 32 * Self::WARPS, shared_bytes, ctas_per_sm: 1 }
+    }
 }
 
 #[cfg(test)]

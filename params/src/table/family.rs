@@ -1,6 +1,6 @@
 //! What a kernel is specialised on. Everything else (lengths, masks, group sizes) is a run-time value.
 
-use crate::arch::{Element, Footprint};
+use crate::arch::{Arch, Element, Footprint};
 use crate::attention::sm100::{self, Form};
 use crate::attention::{Source, SparseTiling, Tiling, sm80, sm90};
 use crate::indexer::{self, MergePlan};
@@ -47,7 +47,7 @@ pub enum Family {
     /// The indexer's scores and top-k.
     IndexTopk(indexer::Shape),
     /// Chooses among the best keys of each part of the indexer's split rows.
-    IndexMerge,
+    IndexMerge(Arch),
 }
 
 impl Family {
@@ -72,7 +72,7 @@ impl Family {
             Self::CompressPool => "compress_pool",
             Self::CompressStore => "compress_store",
             Self::IndexTopk(_) => "index_topk",
-            Self::IndexMerge => "index_merge",
+            Self::IndexMerge(_) => "index_merge",
         }
     }
 
@@ -150,7 +150,7 @@ impl Family {
             (Self::Sm90SparseDecode(sm90::sparse_decode::Shape { is_fp8: true, .. }), _)
             | (Self::Sm80Sparse(sm80::sparse::Shape { reads_v41: true, .. }), _)
             | (Self::Sm100SparseDecode(_) | Self::Plan, _)
-            | (Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge, _)
+            | (Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge(_), _)
             | (_, Some(Tiling { softmax: false, .. })) => &[Element::Bf16],
             _ => &[Element::Bf16, Element::F16],
         }
@@ -174,7 +174,7 @@ impl Family {
                 Footprint { threads: CombineGrid::THREADS, shared_bytes: 0, ctas_per_sm: CombineGrid::CTAS_PER_SM }
             }
             Self::IndexTopk(shape) => shape.footprint(),
-            Self::IndexMerge => MergePlan::FOOTPRINT,
+            Self::IndexMerge(arch) => MergePlan::footprint(arch),
             Self::Merge | Self::Append => Footprint { threads: row_grid::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
             Self::NormRope | Self::CompressStore => {
                 Footprint { threads: row::THREADS, shared_bytes: 0, ctas_per_sm: row::CTAS_PER_SM }

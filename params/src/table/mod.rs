@@ -71,7 +71,7 @@ const SM80: &[Family] = &[
     index_topk(Arch::Sm80, KeyFormat::Bf16),
     index_topk(Arch::Sm80, KeyFormat::Fp8),
     index_topk(Arch::Sm80, KeyFormat::Fp4),
-    Family::IndexMerge,
+    Family::IndexMerge(Arch::Sm80),
 ];
 
 const SM90: &[Family] = &[
@@ -122,7 +122,7 @@ const SM90: &[Family] = &[
     index_topk(Arch::Sm90, KeyFormat::Bf16),
     index_topk(Arch::Sm90, KeyFormat::Fp8),
     index_topk(Arch::Sm90, KeyFormat::Fp4),
-    Family::IndexMerge,
+    Family::IndexMerge(Arch::Sm90),
 ];
 
 const SM100: &[Family] = &[
@@ -169,7 +169,7 @@ const SM100: &[Family] = &[
     index_topk(Arch::Sm100, KeyFormat::Bf16),
     index_topk(Arch::Sm100, KeyFormat::Fp8),
     index_topk(Arch::Sm100, KeyFormat::Fp4),
-    Family::IndexMerge,
+    Family::IndexMerge(Arch::Sm100),
 ];
 
 /// The kernels of one architecture.

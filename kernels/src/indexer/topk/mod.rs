@@ -22,25 +22,24 @@ use fmha_params::indexer::IndexArgs;
 use fmha_params::kv::tma::TensorMap;
 
 use crate::ptx::{cta, pdl, warp};
-use pipelines::Pipelines;
+use pipelines::{Pipelines, READY, SET_UP};
 
 crate::entry!(|map: &TensorMap, args: IndexArgs| {
-    Pipelines::new(&args).init(&args);
-    scorer::set_up();
     pdl::launch_dependents();
-
-    match warp::index() / 4 {
-        0 => {
-            cta::set_registers::<56>();
-            loader::run(map, &args);
-        }
-        1 => {
-            cta::set_registers::<88>();
-            selector::run(&args);
-        }
-        _ => {
-            cta::set_registers::<184>();
-            scorer::run(&args);
-        }
+    let warpgroup = warp::index() / 4;
+    if warpgroup == 0 {
+        // They find their first work while the others set up.
+        cta::set_registers::<56>();
+        return loader::run(map, &args);
+    }
+    Pipelines::new(&args).init(&args);
+    READY.arrive();
+    scorer::set_up(|| SET_UP.sync());
+    if warpgroup == 1 {
+        cta::set_registers::<88>();
+        selector::run(&args);
+    } else {
+        cta::set_registers::<184>();
+        scorer::run(&args);
     }
 });

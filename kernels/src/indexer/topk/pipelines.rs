@@ -19,6 +19,10 @@ pub const SCORER_THREADS: u32 = 128 * SHAPE.scorers();
 crate::named_barriers! {
     /// The loaders, and then the selectors of each row.
     TEAMS[1 + SELECTORS]: 512;
+    /// All but the loaders, once they have set up.
+    SET_UP[1]: 32 * SELECTORS + SCORER_THREADS;
+    /// They tell the loaders so.
+    READY[1]: 32 * (LOADERS + SELECTORS) + SCORER_THREADS;
     /// All scorers, on either side of their change of queries.
     SCORERS[1]: SCORER_THREADS;
     /// Each warpgroup of them, before it starts a product.
@@ -31,7 +35,7 @@ const WORK_BARRIERS: u32 = PLAN.control + WORK_STAGES * SharedWork::BYTES;
 const SCORE_BARRIERS: u32 = WORK_BARRIERS + WORK_STAGES * STAGE_BARRIER_BYTES;
 const KEY_BARRIERS: u32 = SCORE_BARRIERS + SHAPE.score_stages() * STAGE_BARRIER_BYTES;
 /// 256 bytes for the tables that widen FP4.
-pub const TABLES: u32 = KEY_BARRIERS + Shape::MAX_STAGES * STAGE_BARRIER_BYTES;
+pub const TABLES: u32 = KEY_BARRIERS + SHAPE.max_stages() * STAGE_BARRIER_BYTES;
 /// 32 bytes for the barriers of Blackwell's products, and the address of its tensor memory.
 #[cfg(arch = "sm100")]
 pub const PRODUCTS: u32 = TABLES + 256;
@@ -84,19 +88,23 @@ impl Pipelines {
         }
     }
 
-    /// A warp sets up each stage. The lanes of one would take turns, at 60 clocks for a barrier.
+    /// All but the loaders set up the barriers, a warp each stage. The lanes of one would take turns, at 60 clocks each.
     pub fn init(self, args: &IndexArgs) {
-        let stage = warp::index();
-        if cta::thread() == 32 * stage {
-            if stage < WORK_STAGES {
-                self.works.stage(stage).init(1, SELECTORS + SCORER_THREADS / 32);
-            }
+        const WARPS: u32 = SELECTORS + SCORER_THREADS / 32;
+        const { assert!(SHAPE.max_stages() <= WARPS && SHAPE.score_stages() <= 2 * WARPS) };
+        let stage = warp::index() - LOADERS;
+        if cta::thread() == 32 * (LOADERS + stage) {
             if stage < args.sizes.stages {
                 // Each thread that copies arrives for its copies, and its warp for the stores.
                 self.keys.stage(stage).init(if args.keys.in_bulk { 1 } else { 33 * LOADERS }, 4);
             }
-            if stage < SHAPE.score_stages() {
-                self.scores.stage(stage).init(4, args.sizes.rows.value());
+            if stage >= WARPS - WORK_STAGES {
+                self.works.stage(stage % WORK_STAGES).init(1, WARPS);
+            }
+            for stage in [stage, stage + WARPS] {
+                if stage < SHAPE.score_stages() {
+                    self.scores.stage(stage).init(4, args.sizes.rows.value());
+                }
             }
         }
         warp::sync();

@@ -8,7 +8,7 @@ use core::array::from_fn;
 
 use fmha_params::indexer::BLOCK;
 
-use crate::indexer::packing::{BLOCKS, Packing, SPAN, Words, places};
+use crate::indexer::packing::{self, BLOCKS, Packing, SPAN, Words, places};
 use crate::indexer::radix::{Histogram, Scores};
 use crate::indexer::team::Team;
 use crate::ptx::{global, shared};
@@ -32,7 +32,7 @@ impl Scores for Buffer {
         shared::load_words_or_zeros(place < self.count, self.address + 4 * place)
     }
 
-    fn clear_if(&self, condition: bool, place: u32) {
+    fn clear_if(&mut self, condition: bool, place: u32) {
         shared::store_if(condition, self.address + 4 * place, 0);
     }
 }
@@ -46,7 +46,7 @@ impl Buffer {
     /// Appends, in their order, the keys that beat `bar`, and says whether they fit. If not, it appends none. The team
     /// meets before it writes, so they may have come from the buffer.
     fn append(&mut self, team: &mut Team, scores: Words, index: impl Fn(usize, usize) -> u32, bar: u32) -> bool {
-        let packing = Packing::new(team, scores, bar);
+        let packing = Packing::new(team, scores, BLOCKS as u32, bar);
         let [before, total] = team.sums(packing.count());
         if self.count + total > self.capacity {
             return false;
@@ -104,7 +104,7 @@ impl Selection {
                 if !is_full {
                     scores = read(first + SPAN * team.warp);
                 }
-                highest = scores.into_iter().fold(highest, |highest, four| four.into_iter().fold(highest, u32::max));
+                highest = packing::highest(scores, highest);
                 let own = first + SPAN * team.warp + 4 * team.lane;
                 is_full = !buffer.append(team, scores, |block, key| own + BLOCK * block as u32 + key as u32, threshold);
                 if is_full {

@@ -8,7 +8,7 @@ mod threads;
 use fmha_params::indexer::{HEADS, IndexArgs, Work};
 use fmha_params::kv::tma::TensorMap;
 
-use super::pipelines::{LOADERS, PLAN, Pipelines, TEAMS};
+use super::pipelines::{LOADERS, PLAN, Pipelines, READY, TEAMS};
 use super::schedule;
 use crate::indexer::team::Team;
 use crate::pipeline::scheduler::ThisWarp;
@@ -24,6 +24,7 @@ pub fn run(map: &TensorMap, args: &IndexArgs) {
     let team = Team::new(TEAMS, shared::base() + PLAN.exchanges, warp, LOADERS);
     pdl::wait();
     let (mut walk, mut scorers_are_busy) = (schedule::start(args, team), false);
+    READY.sync();
     loop {
         let work = walk.next(&args.tiles, grid::ctas(), ThisWarp::ON_TIME);
         warp::sync();

@@ -30,6 +30,7 @@ impl Blocks {
     }
 
     /// Has `score` turn each into scores. It gives the keys back as soon as it can.
+    #[cfg(not(arch = "sm90"))]
     pub fn each(&mut self, thread: Thread, mut score: impl FnMut(Held<KeyBlock>, ScoreBlock)) {
         while self.left > 0 {
             let (scores, scored) = self.scores.acquire();
@@ -40,6 +41,39 @@ impl Blocks {
                 self.skip();
             }
             self.left -= WARPGROUPS as i32;
+            warp::sync();
+        }
+    }
+
+    /// The same in three steps: `load` takes a block to registers, `multiply` does most of the work, and `finish` the
+    /// rest. The next block's load comes before that, which hides it.
+    #[cfg(arch = "sm90")]
+    pub fn each_ahead<Loaded: Default, Rest>(
+        &mut self,
+        thread: Thread,
+        load: impl Fn(KeyBlock) -> Loaded,
+        multiply: impl Fn(Loaded, ScoreBlock) -> Rest,
+        finish: impl Fn(Rest),
+    ) {
+        let next = |keys: &mut Consumer<KeyBlock>| {
+            let held = keys.wait();
+            let loaded = load(held.buffer);
+            release(held, thread);
+            loaded
+        };
+        if self.left <= 0 {
+            return;
+        }
+        let mut loaded = next(&mut self.keys);
+        while self.left > 0 {
+            let (scores, scored) = self.scores.acquire();
+            let rest = multiply(loaded, scores);
+            self.skip();
+            self.left -= WARPGROUPS as i32;
+            loaded = if self.left > 0 { next(&mut self.keys) } else { Loaded::default() };
+            finish(rest);
+            warp::sync();
+            scored.arrive_if(thread.lane() == 0);
             warp::sync();
         }
     }

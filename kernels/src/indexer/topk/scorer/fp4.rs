@@ -5,7 +5,7 @@
 
 use core::array::from_fn;
 
-use crate::indexer::topk::pipelines::TABLES;
+use crate::indexer::topk::pipelines::{LOADERS, TABLES};
 use crate::math::fp4::{self, MAGNITUDES};
 use crate::math::fp8;
 use crate::ptx::{cta, shared, warp};
@@ -18,21 +18,42 @@ const NAN_EXPONENT: u32 = 255;
 
 /// Writes a table of the eight negative values for each distance from the largest scale.
 pub fn write_tables() {
-    let (distance, is_upper) = (cta::thread() / 2, cta::thread() % 2 == 1);
+    let thread = cta::thread() - 32 * LOADERS;
+    let (distance, is_upper) = (thread / 2, thread % 2 == 1);
     let factor = f32::from_bits(GAIN.to_bits() - (distance.min(FURTHEST) << 23));
     let negatives = from_fn(|i| -factor * if is_upper { [2.0, 3.0, 4.0, 6.0][i] } else { [0.0, 0.5, 1.0, 1.5][i] });
-    shared::store_if(distance <= FURTHEST, shared::base() + TABLES + 4 * cta::thread(), fp8::narrow(negatives));
+    shared::store_if(distance <= FURTHEST, shared::base() + TABLES + 4 * thread, fp8::narrow(negatives));
 }
 
-/// A quad widens a key, each lane the `codes` of one group with its biased `exponent`. Also gives the largest exponent.
-pub fn widen(codes: [u32; 4], exponent: u32) -> ([u32; 8], u32) {
-    // A group of zeros may have any scale, which must not push the others out of range.
-    let counts = (codes.into_iter().fold(0, |all, word| all | word) & MAGNITUDES != 0) | (exponent == NAN_EXPONENT);
-    let own = if counts { exponent } else { 0 };
-    let largest = [1, 2].into_iter().fold(own, |largest, mask| largest.max(warp::exchange(largest, mask)));
-    let table = shared::load_words(shared::base() + TABLES + 8 * (largest - own).min(FURTHEST));
-    let words = codes.map(|word| fp4::widen(word, table));
-    (from_fn(|i| words[i / 2][i % 2]), largest)
+/// One of a key's four groups. A quad widens a key, each lane a group.
+#[derive(Clone, Copy, Default)]
+pub struct Group {
+    table: [u32; 2],
+    /// The largest biased exponent of the key's groups.
+    pub largest: u32,
+}
+
+impl Group {
+    /// This lane's in each of its quad's keys, from their `codes` and biased `exponents`. All four come before any product,
+    /// beside which shuffles and loads are slow.
+    pub fn of_quad(codes: [[u32; 4]; 4], exponents: [u32; 4]) -> [Self; 4] {
+        // A group of zeros may have any scale, which must not push the others out of range.
+        let own: [u32; 4] = from_fn(|key| {
+            let is_zero = codes[key].into_iter().fold(0, |all, word| all | word) & MAGNITUDES == 0;
+            if is_zero & (exponents[key] != NAN_EXPONENT) { 0 } else { exponents[key] }
+        });
+        let largest = [1, 2].into_iter().fold(own, |all, mask| all.map(|it| it.max(warp::exchange(it, mask))));
+        from_fn(|key| {
+            let table = shared::load_words(shared::base() + TABLES + 8 * (largest[key] - own[key]).min(FURTHEST));
+            Self { table, largest: largest[key] }
+        })
+    }
+
+    /// Its `codes` in e4m3.
+    pub fn widen(self, codes: [u32; 4]) -> [u32; 8] {
+        let words = codes.map(|word| fp4::widen(word, self.table));
+        from_fn(|i| words[i / 2][i % 2])
+    }
 }
 
 /// The value of a UE8M0 byte.

@@ -29,12 +29,12 @@ use sm90 as products;
 #[cfg(arch = "sm100")]
 use sm100 as products;
 
-/// What all threads do before their roles part. It waits for them.
-pub fn set_up() {
+/// What the scorers and the selectors do before their roles part. It ends with their `meeting`.
+pub fn set_up(meeting: impl FnOnce()) {
     if FORMAT == KeyFormat::Fp4 {
         fp4::write_tables();
     }
-    Products::set_up();
+    Products::set_up(meeting);
 }
 
 /// The whole role.

@@ -10,7 +10,7 @@ use fmha_params::indexer::{HEADS, KeyFormat};
 use fmha_params::pipeline::layout::ROW_BYTES;
 
 use super::blocks::{self, Blocks};
-use super::keys::KeyReader;
+use super::keys::{Keys, Stored};
 use super::queries::{self, STEPS};
 use super::sums::{Totals, Weights};
 use crate::indexer::topk::pipelines::{FORMAT, KeyBlock, PRODUCTS, SCORERS, SHAPE, Thread, WARPGROUPS};
@@ -40,15 +40,16 @@ fn done(warpgroup: u32) -> Barrier {
 }
 
 impl Products {
-    pub fn set_up() {
-        if cta::thread() < SHAPE.scorers() {
-            done(cta::thread()).init(1);
+    pub fn set_up(meeting: impl FnOnce()) {
+        let number = cta::thread().wrapping_sub(32 * OWNER);
+        if number < SHAPE.scorers() {
+            done(number).init(1);
         }
         warp::sync();
         if warp::index() == OWNER {
             tcgen05::allocate::<1>(shared::base() + ALLOCATION);
         }
-        tcgen05::meet_all::<1>();
+        tcgen05::meet(meeting);
     }
 
     pub fn new(warpgroup: u32) -> Self {
@@ -69,11 +70,11 @@ impl Products {
         let weights: [_; ROWS] = from_fn(|row| Weights::load(thread, row as u32));
         let (own_lanes, at_once) = (self.result.down(warp::index() % 4 * 32), ROWS.min(ROWS_AT_ONCE));
         blocks.each(thread, |keys, scores| {
-            let mut reader = KeyReader::new(keys.buffer, thread);
+            let own = Keys::new(Stored::load(keys.buffer, thread, ROWS == 4));
             if FORMAT == KeyFormat::Fp4 {
-                widen(&mut reader, own_lanes.right(WIDENED));
+                widen(&own, own_lanes.right(WIDENED));
             }
-            let mut totals = Totals::<ROWS>::new(thread, scores, &reader);
+            let mut totals = Totals::<ROWS>::new(thread, scores, own.scales);
             for row in 0..ROWS {
                 if row % at_once == 0 {
                     self.multiply(keys.buffer, row as u32, at_once as u32);
@@ -127,9 +128,9 @@ impl Products {
 }
 
 /// Stores this warp's FP4 keys in e4m3, from `first` on.
-fn widen(reader: &mut KeyReader, first: Cell) {
+fn widen(own: &Keys, first: Cell) {
     for half in 0..2 {
-        let keys = [0, 1].map(|lower| reader.widen(2 * half + lower));
+        let keys = [0, 1].map(|lower| own.widen(2 * half as usize + lower));
         for strip in 0..2 {
             let words = from_fn(|i| keys[i / 2 % 2][4 * strip + i / 4 * 2 + i % 2]);
             tcgen05::store_strip(first.down(16 * half).right(16 * strip as u32), words);

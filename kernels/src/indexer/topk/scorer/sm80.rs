@@ -5,19 +5,19 @@ use core::array::from_fn;
 use fmha_params::indexer::{HEADS, KeyFormat};
 
 use super::blocks::{self, Blocks};
-use super::keys::KeyReader;
+use super::keys::{Keys, Stored};
 use super::queries::{self, STEPS};
 use super::sums::{self, Sums};
 use crate::indexer::topk::pipelines::{FORMAT, Thread};
 use crate::math::fp8;
-use crate::ptx::{Register, cta, mma};
+use crate::ptx::{Register, mma};
 
 /// They have no state.
 pub struct Products;
 
 impl Products {
-    pub fn set_up() {
-        cta::sync();
+    pub fn set_up(meeting: impl FnOnce()) {
+        meeting();
     }
 
     pub fn new(_warpgroup: u32) -> Self {
@@ -30,8 +30,8 @@ impl Products {
     pub fn score(&mut self, blocks: &mut Blocks, rows: u32) {
         let thread = Thread::this();
         blocks.each(thread, |keys, scores| {
-            let mut reader = KeyReader::new(keys.buffer, thread);
-            let (halves, scale) = ([0, 1].map(|half| in_bf16(&mut reader, half)), reader.scale(thread.0 % 4));
+            let own = Keys::new(Stored::load(keys.buffer, thread, false));
+            let (halves, scale) = ([0, 1].map(|half| in_bf16(&own, half)), own.scales.own(thread));
             blocks::release(keys, thread);
             for row in 0..rows {
                 sums::store(thread, scores, row, multiply(thread, &halves, row), scale);
@@ -66,11 +66,11 @@ fn multiply(thread: Thread, halves: &[[[u32; 4]; STEPS]; 2], row: u32) -> [Sums;
     }
 }
 
-fn in_bf16(reader: &mut KeyReader, half: u32) -> [[u32; 4]; STEPS] {
+fn in_bf16(keys: &Keys, half: usize) -> [[u32; 4]; STEPS] {
     if FORMAT == KeyFormat::Bf16 {
-        return reader.fragments(half);
+        return keys.fragments(half);
     }
-    let codes = reader.fragments::<4>(half);
+    let codes = keys.fragments::<4>(half);
     let pair = |word: u32, side: u32| match FORMAT {
         // Widened FP4 has no NaN to look for.
         KeyFormat::Fp4 => fp8::pair_times(word, [2 * side, 2 * side + 1], fp8::UNIT),

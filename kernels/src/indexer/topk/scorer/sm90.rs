@@ -8,21 +8,20 @@ use core::array::from_fn;
 use fmha_params::indexer::HEADS;
 use fmha_params::pipeline::layout::ROW_BYTES;
 
-use super::blocks::{self, Blocks};
-use super::keys::KeyReader;
+use super::blocks::Blocks;
+use super::keys::{Keys, Stored};
 use super::queries::{self, STEPS};
 use super::sums::{Sums, Totals, Weights};
-use crate::indexer::topk::pipelines::{KeyBlock, SHAPE, ScoreBlock, Thread};
-use crate::pipeline::ring::Held;
+use crate::indexer::topk::pipelines::{SHAPE, ScoreBlock, Thread};
 use crate::ptx::wgmma::{self, Accumulator};
-use crate::ptx::{cta, pin, wgmma_e4m3};
+use crate::ptx::{pin, wgmma_e4m3};
 
 /// They have no state.
 pub struct Products;
 
 impl Products {
-    pub fn set_up() {
-        cta::sync();
+    pub fn set_up(meeting: impl FnOnce()) {
+        meeting();
     }
 
     pub fn new(_warpgroup: u32) -> Self {
@@ -35,42 +34,44 @@ impl Products {
     pub fn score<const ROWS: usize>(&mut self, blocks: &mut Blocks) {
         let thread = Thread::this();
         let weights: [_; ROWS] = from_fn(|row| Weights::load(thread, row as u32));
-        blocks.each(thread, |keys, scores| score(thread, &weights, keys, scores));
+        blocks.each_ahead(
+            thread,
+            |block| Stored::load(block, thread, ROWS == 4),
+            |stored, scores| multiply(&weights, &Keys::new(stored), thread, scores),
+            |(mut totals, upper, mut products)| {
+                pin(&mut products);
+                totals.add(ROWS - 1, [upper, weights[ROWS - 1].sums(products)]);
+            },
+        );
     }
 }
 
-fn score<const ROWS: usize>(thread: Thread, weights: &[Weights; ROWS], keys: Held<KeyBlock>, scores: ScoreBlock) {
-    let mut reader = KeyReader::new(keys.buffer, thread);
+/// Returns what is left to do: the totals, the sums of the last row's upper half, and the product of its lower half.
+fn multiply<const ROWS: usize>(weights: &[Weights; ROWS], keys: &Keys, thread: Thread, scores: ScoreBlock) -> (Totals<ROWS>, Sums, [f32; 32]) {
+    let (mut totals, mut sums) = (Totals::new(thread, scores, keys.scales), [Sums::default(); 2]);
     // SAFETY: each product is read only after its wait, and nothing writes the keys' registers.
     let start = |keys, row| unsafe { start(keys, row) };
-    let mut first = |half| {
-        let mut fragments = reader.fragments::<STEPS>(half);
+    let first = |half| {
+        let mut fragments = keys.fragments::<STEPS>(half);
         fragments.iter_mut().for_each(pin);
         (fragments, start(fragments, 0))
     };
     let ((upper, upper_product), (lower, lower_product)) = (first(0), first(1));
     let (halves, mut products) = ([upper, lower], [upper_product, lower_product]);
-    let mut totals = Totals::<ROWS>::new(thread, scores, &reader);
-    blocks::release(keys, thread);
-    for row in 0..ROWS {
-        let (is_last, mut sums) = (row + 1 == ROWS, [Sums::default(); 2]);
-        for half in 0..2 {
-            if is_last && half == 1 {
-                wgmma::wait::<0>()
-            } else {
-                wgmma::wait::<1>()
-            }
-            pin(&mut products[half]);
-            sums[half] = weights[row].sums(products[half]);
-            if !(is_last && half == 1) {
-                totals.finish_here(sums[half]);
-            }
-            if !is_last {
-                products[half] = start(halves[half], row + 1);
-            }
+    for (row, half) in (0..2 * ROWS - 1).map(|product| (product / 2, product % 2)) {
+        wgmma::wait::<1>();
+        pin(&mut products[half]);
+        sums[half] = weights[row].sums(products[half]);
+        totals.finish_here(sums[half]);
+        if row + 1 < ROWS {
+            products[half] = start(halves[half], row + 1);
         }
-        totals.add(row, sums);
+        if half == 1 {
+            totals.add(row, sums);
+        }
     }
+    wgmma::wait::<0>();
+    (totals, sums[0], products[1])
 }
 
 /// Starts the product of `keys` with the heads of `row`.

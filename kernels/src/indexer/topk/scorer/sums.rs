@@ -2,6 +2,8 @@
 
 use fmha_params::indexer::KeyFormat;
 
+#[cfg(not(arch = "sm80"))]
+use super::keys::Scales;
 use crate::indexer::topk::pipelines::{FORMAT, PLAN, ScoreBlock, Thread};
 use crate::ptx::{math, shared, warp};
 
@@ -72,17 +74,15 @@ fn store_score(address: u32, sum: f32, scale: f32) {
 pub struct Totals<const ROWS: usize> {
     thread: Thread,
     scores: ScoreBlock,
-    /// Those of the quad's keys. With fewer rows, each is that of the thread's own.
-    scales: [f32; 4],
+    /// With four rows, of all the quad's keys.
+    scales: Scales,
     /// For each of those keys, the sum of the first two products, and the third.
     kept: [[f32; 4]; 2],
 }
 
 #[cfg(not(arch = "sm80"))]
 impl<const ROWS: usize> Totals<ROWS> {
-    pub fn new(thread: Thread, scores: ScoreBlock, reader: &super::keys::KeyReader) -> Self {
-        let scales =
-            if ROWS == 4 { [0, 1, 2, 3].map(|key| reader.scale(key)) } else { [reader.scale(thread.0 % 4); 4] };
+    pub fn new(thread: Thread, scores: ScoreBlock, scales: Scales) -> Self {
         Self { thread, scores, scales, kept: [[0.0; 4]; 2] }
     }
 
@@ -103,14 +103,14 @@ impl<const ROWS: usize> Totals<ROWS> {
     /// Takes the sums of both `halves` with product number `product`.
     pub fn add(&mut self, product: usize, halves: [Sums; 2]) {
         if ROWS < 4 {
-            return store(self.thread, self.scores, product as u32, halves, self.scales[0]);
+            return store(self.thread, self.scores, product as u32, halves, self.scales.own(self.thread));
         }
         for key in 0..4 {
             let (sum, [pair, third]) = (halves[key / 2].0[key % 2], self.kept.map(|kept| kept[key]));
             match product {
                 0 | 2 => self.kept[product / 2][key] = sum,
                 1 => self.kept[0][key] += sum,
-                _ => store_score(self.last_score() + 32 * key as u32, pair + (third + sum), self.scales[key]),
+                _ => store_score(self.last_score() + 32 * key as u32, pair + (third + sum), self.scales.of(key)),
             }
         }
     }
