@@ -24,6 +24,9 @@ pub const FMHA_KEYS_WINDOW_AND_COMPRESSED: u32 = 4;
 pub const FMHA_KEYS_LOGICAL: u32 = 5;
 /// A window of `k` follows from `kv_lens`, and `extra_k` has a list, which is logical if it has `max_pages`.
 pub const FMHA_KEYS_WINDOW_AND_LISTED: u32 = 6;
+/// As `FMHA_KEYS_PAGED`, with lists in CSR form of at most `max_pages` each: `page_offsets`, `page_indices`, and
+/// `last_page_lens` or `kv_lens`.
+pub const FMHA_KEYS_PAGE_LISTS: u32 = 7;
 
 /// The queries' own type.
 pub const FMHA_FORMAT_PLAIN: u32 = 0;
@@ -57,6 +60,17 @@ pub const FMHA_MASK_SEGMENTED: u32 = 4;
 pub const FMHA_SINK_BIAS_NONE: u32 = 0;
 pub const FMHA_SINK_BIAS_PER_HEAD: u32 = 1;
 pub const FMHA_SINK_BIAS_SHARED: u32 = 2;
+
+/// The shape of `alibi_slopes`: none, `[heads]` or `[batch, heads]`.
+pub const FMHA_ALIBI_NONE: u32 = 0;
+pub const FMHA_ALIBI_PER_HEAD: u32 = 1;
+pub const FMHA_ALIBI_PER_SEQUENCE: u32 = 2;
+
+/// The type of `bias`: none, that of `q`, f32, or a byte that hides its key if it is 0.
+pub const FMHA_BIAS_NONE: u32 = 0;
+pub const FMHA_BIAS_LIKE_Q: u32 = 1;
+pub const FMHA_BIAS_F32: u32 = 2;
+pub const FMHA_BIAS_BOOL: u32 = 3;
 
 /// How `FmhaNormRope` quantises rows of 128 channels: not at all, as an index key of 132 bytes, or first as one of 68.
 pub const FMHA_QUANTISE_NONE: u32 = 0;
@@ -110,7 +124,7 @@ pub struct FmhaAttention {
     pub extra: FmhaCache,
     /// Tokens in each compressed entry of `extra_k`.
     pub compression_ratio: usize,
-    /// Whether dense keys come with `kv_lens`.
+    /// Whether dense keys, or page lists, come with `kv_lens`.
     pub kv_lens: bool,
     pub k_as_v: bool,
     pub transposed_v: bool,
@@ -145,6 +159,23 @@ pub struct FmhaAttention {
     /// Skips the plan kernel, for layers after the first. The workspace's last run must have had the same description
     /// but for this field, and the same lengths; if not, the results are wrong.
     pub reuse_schedule: bool,
+    /// With a `head_dim` of 576: `q` has the 512 latent channels, and `q_rope` the 64 rotary ones.
+    pub q_rope: bool,
+    /// The same for `k` and `k_rope`. It needs `k_as_v`.
+    pub k_rope: bool,
+    /// With `FMHA_KEYS_PAGE_LISTS`: the entries of `page_indices`.
+    pub page_indices: usize,
+    /// A query sees only the keys in its own chunk of this many.
+    pub chunk: usize,
+    /// Whether there are `key_ranges`: `[batch, q_len, 2]`, or `[q_total, 2]`.
+    pub key_ranges: bool,
+    /// An `FMHA_ALIBI_`.
+    pub alibi_slopes: u32,
+    /// An `FMHA_BIAS_`. The tensor is `[batch, heads, q_len, bias_keys]`, or `[heads, q_total, bias_keys]`. A stride of 0
+    /// broadcasts any dimension but the last.
+    pub bias: u32,
+    /// Its columns, or 0 for the keys that a sequence has room for. Ragged and paged keys past them are hidden.
+    pub bias_keys: usize,
 }
 
 /// Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.
@@ -182,6 +213,8 @@ pub struct FmhaAppend {
     pub no_pow2_scale: bool,
     /// Whether `slots` holds `int64_t`, and not `int32_t` or `uint32_t`. One outside the cache is skipped.
     pub i64_slots: bool,
+    /// With a `head_dim` of 576 and `k_as_v`: `new_k_rope` and `k_rope` have the last 64 channels.
+    pub k_rope: bool,
 }
 
 /// An RMS norm, RoPE on the last 64 channels, and perhaps the Hadamard rotation, as the Rust `RowTransform` documents them.

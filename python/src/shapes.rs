@@ -27,6 +27,7 @@ fn torch_names(dtype: DType) -> &'static [&'static str] {
         DType::I32 => &["torch.int32", "torch.uint32"],
         DType::I64 => &["torch.int64"],
         DType::U8 => &["torch.float8_e4m3fn", "torch.uint8"],
+        DType::Bool => &["torch.bool"],
         _ => &[],
     }
 }
@@ -66,8 +67,17 @@ impl Shapes {
         shape.try_into().map_err(refuse)
     }
 
+    pub fn rank(&self, operand: Operand) -> Result<usize> {
+        Ok(self.get(operand)?.shape.len())
+    }
+
     pub fn last_dim(&self, operand: Operand) -> Result<usize> {
         Ok(self.get(operand)?.shape.last().copied().unwrap_or(1))
+    }
+
+    /// The channels of a tensor and of that of its `rope`, if there is one.
+    pub fn head_dim(&self, operand: Operand, rope: Operand) -> Result<usize> {
+        Ok(self.last_dim(operand)?.saturating_add(self.last_dim(rope).unwrap_or(0)))
     }
 
     /// The type of a tensor that must have a 16-bit one.

@@ -8,7 +8,7 @@ use fmha::{DType, Format, Keys, Mask, Pool, Problem, Queries, Selection};
 use safetensors::Dtype;
 
 use crate::arguments::{Order, Run};
-use crate::tensor::{is_bytes, type_name};
+use crate::tensor::{is_bytes, stored, type_name};
 
 /// A case before its data is read.
 pub struct Outline<'a> {
@@ -17,9 +17,10 @@ pub struct Outline<'a> {
 }
 
 impl Outline<'_> {
-    /// The problem, with 0 for the longest ragged sequences, which only the data can tell.
+    /// The problem, with 0 for the longest ragged sequences and page lists, which only the data can tell.
     pub fn problem(&self) -> Result<Problem> {
         let ([batch, len, heads, head_dim], dtype) = (self.dense(Q)?, self.dtype()?);
+        let head_dim = if self.has(QRope) { head_dim.saturating_add(self.last(QRope)?) } else { head_dim };
         let queries = match self.sequences(CuSeqlensQ, Q, batch)? {
             Some(batch) => Queries::Ragged { batch, total: len, max_len: 0 },
             None => Queries::Dense { batch, len },
@@ -27,7 +28,7 @@ impl Outline<'_> {
         let new = |keys| Problem::new(dtype, heads, head_dim, queries, keys);
         let problem = if self.is_sparse() { new(self.sparse()?) } else { self.cached(new)? };
 
-        let Run { options, device, storage, .. } = self.arguments;
+        let Run { options, device, storage, visible, .. } = self.arguments;
         ensure!(
             !storage.interleaved || [K, ExtraK].into_iter().any(|pool| self.interleaved_format(pool).is_some()),
             "--interleaved is for pools with rows of 528 or 288 bytes"
@@ -36,6 +37,12 @@ impl Outline<'_> {
         ensure!(bias.is_none() || matches!(problem.mask, Mask::Segmented { .. }), "`sink_bias` needs --n-comp");
         Ok(options
             .apply(problem)
+            .q_rope(self.has(QRope))
+            .k_rope(self.has(KRope))
+            .chunk(visible.chunk)
+            .key_ranges(self.has(KeyRanges))
+            .bias(self.bias(dtype)?)
+            .alibi_slopes(self.alibi_slopes(heads))
             .sink(self.has(Sink))
             .sink_bias(bias.map(|one| if one { fmha::SinkBias::Shared } else { fmha::SinkBias::PerHead }))
             .inverse_rope(self.tensors.get(&RopeTable).and_then(|(_, shape)| shape.first().copied()))
@@ -46,7 +53,8 @@ impl Outline<'_> {
     /// The dimension of heads, where the file has it before that of tokens.
     pub fn heads_first(&self, operand: Operand) -> Option<usize> {
         let storage = &self.arguments.storage;
-        let ordered = operand == Q || (!self.is_sparse() && (operand == K || operand == V && !storage.transposed_v));
+        let is_cache = matches!(operand, K | KRope) || operand == V && !storage.transposed_v;
+        let ordered = matches!(operand, Q | QRope) || (!self.is_sparse() && is_cache);
         self.tensors.get(&operand)?.1.len().checked_sub(3).filter(|_| ordered && storage.layout == Order::Bhtd)
     }
 
@@ -56,6 +64,21 @@ impl Outline<'_> {
         let mut shape = shape.clone();
         self.heads_first(operand).into_iter().for_each(|heads| shape.swap(heads, heads + 1));
         Ok(shape)
+    }
+
+    /// Dimensions that the file leaves out at the front are broadcast. Other floats than those of `q` become f32.
+    fn bias(&self, of_queries: DType) -> Result<Option<fmha::Bias>> {
+        let Some((dtype, shape)) = self.tensors.get(&Bias) else { return Ok(None) };
+        ensure!((1..=4).contains(&shape.len()), "tensor `bias` must have 1 to 4 dimensions, not the shape {shape:?}");
+        let extents = std::array::from_fn(|at| (at + shape.len()).checked_sub(4).map_or(1, |at| shape[at]));
+        let kept = [DType::Bool, of_queries].into_iter().find(|&kept| stored(kept) == *dtype);
+        Ok(Some(fmha::Bias::new(kept.unwrap_or(DType::F32), extents)))
+    }
+
+    fn alibi_slopes(&self, heads: usize) -> Option<fmha::AlibiSlopes> {
+        let is_shared =
+            self.tensors.get(&AlibiSlopes)?.1.iter().fold(1, |all, &extent| extent.saturating_mul(all)) == heads;
+        Some(if is_shared { fmha::AlibiSlopes::PerHead } else { fmha::AlibiSlopes::PerSequence })
     }
 
     fn has(&self, operand: Operand) -> bool {
@@ -91,7 +114,7 @@ impl Outline<'_> {
         }
         const ADVICE: &str = "pass --dtype=bf16 or --dtype=f16";
         let q = self.tensors[&Q].0;
-        for operand in [Q, K, V, ExtraK] {
+        for operand in [Q, K, V, ExtraK, QRope, KRope] {
             let Some(&(dtype, _)) = self.tensors.get(&operand).filter(|it| operand == Q || !is_bytes(it.0)) else {
                 continue;
             };
@@ -110,6 +133,8 @@ impl Outline<'_> {
         let [outer, rows, kv_heads, _] = self.dense(K)?;
         let keys = if self.has(PageTable) {
             Keys::Paged { pages: outer, page_size: rows, max_pages: self.last(PageTable)? }
+        } else if self.has(PageIndices) {
+            Keys::Paged { pages: outer, page_size: rows, max_pages: 0 }
         } else if self.sequences(CuSeqlensK, K, outer)?.is_some() {
             Keys::Ragged { total: rows, max_len: 0 }
         } else {
@@ -122,6 +147,9 @@ impl Outline<'_> {
             type_name(dtype)
         );
         let mut problem = new(keys).kv_heads(kv_heads).mask(self.arguments.visible.mask()).k_as_v(!self.has(V));
+        if self.has(PageIndices) {
+            problem.page_indices = Some(self.shape(PageIndices)?.iter().product());
+        }
         if self.has(V) {
             problem.v_dim = self.shape(V)?.into_iter().nth_back(transposed.into()).unwrap_or(0);
         }

@@ -2,16 +2,17 @@
 
 use fmha_params::attention::Args;
 use fmha_params::epilogue::Outputs;
-use fmha_params::kv::{self, Pages, Storage};
-use fmha_params::math::score_mod::{ScoreMod, Softcap};
+use fmha_params::kv::{self, Pages, Rope, Storage};
+use fmha_params::math::ranges::Ranges;
+use fmha_params::math::score_mod::{Alibi, Bias, ScoreMod, Softcap};
 use fmha_params::math::softmax::Units;
-use fmha_params::pipeline::Batch;
-use fmha_params::tensor::PerHead;
+use fmha_params::pipeline::{Batch, KeyOffsets};
+use fmha_params::tensor::{PerHead, Rows};
 
 use crate::planner::Pass;
 use crate::problem::saturate;
 use crate::tensors::Operands;
-use crate::{Format, Keys, Mask, Operand, Problem, SinkBias};
+use crate::{AlibiSlopes, Format, Keys, Mask, Operand, Problem, SinkBias};
 
 pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
     let has_softmax = pass.family.tiling().is_none_or(|tiling| tiling.softmax);
@@ -22,8 +23,9 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         if is_ragged || !has_softmax { tensors[operand].flat_rows() } else { tensors[operand].rows() }
     };
     let query_rows = |operand| rows(operand, problem.queries.are_ragged());
+    let key_rows = |operand| rows(operand, matches!(problem.keys, Keys::Ragged { .. }));
     let cache = |operand, scale, dim| kv::Operand {
-        rows: rows(operand, matches!(problem.keys, Keys::Ragged { .. })),
+        rows: key_rows(operand),
         scale: per_head(scale),
         dim: saturate(dim),
         storage: if problem.format == Format::Fp8 { Storage::Fp8 } else { Storage::Plain },
@@ -52,23 +54,14 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
             unnormalised: problem.unnormalised,
             clears_padding: false,
         },
-        batch: Batch {
-            cu_seqlens_q: address(Operand::CuSeqlensQ),
-            cu_seqlens_k: address(Operand::CuSeqlensK),
-            kv_lens: address(Operand::KvLens),
-            size: saturate(problem.queries.batch()),
-            q_tokens: problem.queries.extents()[1],
-            kv_tokens: if let Keys::Ragged { total, .. } = problem.keys {
-                saturate(total)
-            } else {
-                problem.keys.capacity()
-            },
-        },
-        pages: pages(problem.keys, tensors),
+        batch: batch(problem, tensors),
+        pages: pages(problem, tensors),
         score_mod,
         units: Units::new(&score_mod, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
-        mask: problem.mask.on_device(),
+        mask: problem.device_mask(),
         schedule,
+        rope: Rope { q: query_rows(Operand::QRope), k: key_rows(Operand::KRope) },
+        ranges: Ranges::new(problem.chunk.map(saturate), query_rows(Operand::KeyRanges)),
     }
 }
 
@@ -77,16 +70,59 @@ fn score_mod(problem: &Problem, tensors: &Operands) -> ScoreMod {
     ScoreMod {
         scale: problem.scale,
         key_scale: tensors[Operand::KScale].per_head(),
-        softcap: problem.softcap.map(Softcap::new).unwrap_or_default(),
+        softcap: problem.softcap.map(|cap| Softcap::new(cap, problem.scale)).unwrap_or_default(),
         sink_bias: fmha_params::math::score_mod::SinkBias {
             values: PerHead { address: tensors[Operand::SinkBias].address, stride },
             first_key: if let Mask::Segmented { n_comp, .. } = problem.mask { saturate(n_comp) } else { 0 },
         },
+        alibi: alibi(problem, tensors),
+        bias: bias(problem, tensors),
     }
 }
 
-fn pages(keys: Keys, tensors: &Operands) -> Pages {
-    let Keys::Paged { pages, page_size, .. } = keys else { return Pages::default() };
-    let table = tensors[Operand::PageTable];
-    Pages { table: table.address, table_stride: table.strides[0], size: saturate(page_size), count: saturate(pages) }
+fn alibi(problem: &Problem, tensors: &Operands) -> Alibi {
+    let slopes = tensors[Operand::AlibiSlopes];
+    let outer = if problem.alibi_slopes == Some(AlibiSlopes::PerSequence) { slopes.strides[0] } else { 0 };
+    Alibi { slopes: Rows { address: slopes.address, strides: [outer, 0, 4] } }
+}
+
+fn bias(problem: &Problem, tensors: &Operands) -> Bias {
+    let (Some(bias), tensor) = (problem.bias, tensors[Operand::Bias]) else { return Bias::default() };
+    let [outer, head, token] = if problem.queries.are_ragged() { tensor.flat_rows() } else { tensor.rows() }.strides;
+    let dimensions = [(bias.batch, outer), (bias.queries, token), (bias.heads, head)];
+    let strides = dimensions.map(|(extent, stride)| if extent == 1 { 0 } else { stride });
+    Bias::new(Rows { address: tensor.address, strides }, bias.dtype.size() as u32)
+}
+
+fn batch(problem: &Problem, tensors: &Operands) -> Batch {
+    let address = |operand| tensors[operand].address;
+    let batch = Batch {
+        cu_seqlens_q: address(Operand::CuSeqlensQ),
+        cu_seqlens_k: address(Operand::CuSeqlensK),
+        kv_lens: address(Operand::KvLens),
+        size: saturate(problem.queries.batch()),
+        q_tokens: problem.queries.extents()[1],
+        kv_tokens: problem.keys.capacity(),
+        key_offsets: KeyOffsets::default(),
+    };
+    match (problem.keys, problem.page_indices) {
+        (Keys::Ragged { total, .. }, _) => {
+            Batch { kv_tokens: saturate(total), key_offsets: KeyOffsets::ragged(saturate(total)), ..batch }
+        }
+        (Keys::Paged { pages, page_size, max_pages }, Some(entries)) => {
+            let (unit, capacity) = (saturate(page_size), if pages == 0 { 0 } else { saturate(max_pages) });
+            let (lens, counted) =
+                if problem.kv_lens { (Operand::KvLens, u32::MAX) } else { (Operand::LastPageLens, unit) };
+            let key_offsets = KeyOffsets { most: saturate(entries), unit, capacity, counted };
+            Batch { cu_seqlens_k: address(Operand::PageOffsets), kv_lens: address(lens), key_offsets, ..batch }
+        }
+        _ => batch,
+    }
+}
+
+fn pages(problem: &Problem, tensors: &Operands) -> Pages {
+    let Keys::Paged { pages, page_size, .. } = problem.keys else { return Pages::default() };
+    let table = tensors[if problem.page_indices.is_some() { Operand::PageIndices } else { Operand::PageTable }];
+    let table_stride = if problem.page_indices.is_some() { 0 } else { table.strides[0] };
+    Pages { table: table.address, table_stride, size: saturate(page_size), count: saturate(pages) }
 }

@@ -1,6 +1,7 @@
 //! The rows of the table of kernels, as the planner sees them: which problems each can run, and how fast.
 
 use fmha_params::attention::{Source, Tiling};
+use fmha_params::pipeline::layout::SLAB_COLUMNS;
 use fmha_params::table::Family;
 
 use crate::Arch;
@@ -26,6 +27,12 @@ impl Kernel {
         if let Keys::Gathered { .. } = problem.keys {
             let has_v41 = problem.keys.pools().any(|pool| pool.format.quantised().is_some());
             let tiling = family.sparse_tiling().filter(|_| family.reads_v41() == has_v41)?;
+            let is_older_fp8 = |format| matches!(format, Format::Fp8V4 | Format::Fp8V32);
+            if matches!(family, Family::Sm90MlaSparse(_, true))
+                && problem.keys.pools().any(|pool| is_older_fp8(pool.format))
+            {
+                return None;
+            }
             let clocks = |format| if format == Format::Plain { tiling.plain_clocks } else { tiling.fp8_clocks };
             let slowest = problem.keys.pools().try_fold(0, |most, pool| Some(clocks(pool.format)?.max(most)))?;
             let (block_clocks, tile_clocks) = (slowest.into(), tiling.tile_clocks.into());
@@ -56,9 +63,11 @@ impl Kernel {
         }
     }
 
-    /// The channels of a dense kernel. A wider one than needed would only compute on zeros.
+    /// The slabs of a dense kernel's K and V. A wider one than needed would only load zeros.
     pub fn width(&self) -> u32 {
-        self.family.tiling().map_or(0, |tiling| tiling.qk_dim + tiling.v_dim)
+        self.family
+            .tiling()
+            .map_or(0, |tiling| tiling.qk_dim.div_ceil(SLAB_COLUMNS) + tiling.v_dim.div_ceil(SLAB_COLUMNS))
     }
 
     /// Whether it can run the sequences of `problem` that have up to so many `queries`.
@@ -71,20 +80,26 @@ impl Kernel {
             let width = self.family.sparse_tiling().map_or(0, |tiling| tiling.qk_dim as usize);
             return width == problem.head_dim || width > problem.head_dim && self.family.pads_sparse_keys();
         };
+        let needs_bias = problem.alibi_slopes.is_some() || problem.bias.is_some();
+        if needs_bias && !self.family.adds_bias() {
+            return false;
+        }
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
         if let Family::Sm90Decode(_) = self.family {
             return is_wide_enough && suits_decode(problem, tiling, queries);
         }
         let takes_values = match self.family {
-            Family::Sm80Dense(_) => true,
+            Family::Sm80Dense(_) => arch == Arch::Sm80 || problem.transposed_v,
+            Family::Sm90Mla(_) if problem.transposed_v => false,
             family if family.halves_rows() => problem.k_as_v && problem.v_dim == tiling.v_dim as usize,
             _ => !problem.k_as_v || tiling.takes_keys_as_values(),
         };
         // The Ampere kernel takes anything. Later architectures use it only for what their own kernels cannot convert.
-        let takes_source = arch == Arch::Sm80 || tiling.source == source(problem);
+        let takes_source = arch == Arch::Sm80 || tiling.source == source(problem, arch);
         // Two sub-tiles leave too few threads to copy for decode.
         let suits_all_sizes = !(tiling.source == Source::Converted && tiling.subtiles > 1);
         tiling.softmax
+            && (!tiling.modifiers || (needs_bias || problem.softcap.is_some()) && problem.sink_bias.is_none())
             && is_wide_enough
             && takes_source
             && takes_values
@@ -97,7 +112,7 @@ pub(super) fn why_none(problem: &Problem) -> String {
     let Problem { head_dim, v_dim, .. } = problem;
     let storage = match problem.keys {
         Keys::Gathered { .. } => " in these pools",
-        _ if source(problem) == Source::Converted => " in FP8 or transposed",
+        _ if problem.transposed_v || problem.format == Format::Fp8 => " in FP8 or transposed",
         _ => "",
     };
     format!("there is no kernel for keys of {head_dim} channels and values of {v_dim}{storage}")
@@ -108,8 +123,10 @@ fn has_small_runs(problem: &Problem) -> bool {
     matches!(problem.keys, Keys::Paged { page_size, .. } if !page_size.is_multiple_of(8))
 }
 
-fn source(problem: &Problem) -> Source {
-    if problem.transposed_v || problem.format == Format::Fp8 || has_small_runs(problem) && problem.head_dim <= 256 {
+fn source(problem: &Problem, arch: Arch) -> Source {
+    // Blackwell's threads copy wide keys in any case.
+    let needs_threads = has_small_runs(problem) && (problem.head_dim <= 256 || arch == Arch::Sm90);
+    if problem.transposed_v || problem.format == Format::Fp8 || needs_threads {
         Source::Converted
     } else {
         Source::Direct
@@ -134,10 +151,14 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
     let mut block = (rows + 160.0) * (keys + 24.0) * width / 5325.0;
     if tiling.subtiles == 3 && tiling.qk_dim > 64 {
         // A third sub-tile is nearly free only where the softmax sets the pace.
-        block *= 1.16;
+        block *= if tiling.qk_dim > 96 { 1.16 } else { 1.06 };
     }
-    if tiling.source == Source::Converted {
+    if tiling.source == Source::Converted && !matches!(family, Family::Sm90Mla(_)) {
         block += keys * width / 12.0;
+    }
+    if tiling.modifiers {
+        // It runs only the calls on which the other kernels lose that much.
+        block *= 0.7;
     }
     if family.shares_products() {
         // Not measured. Each CTA of the pair has half of the rows, and reads half as much of K and V. That counts for

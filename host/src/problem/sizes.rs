@@ -1,7 +1,9 @@
 //! A checked problem's sizes, as the kernels count them.
 
+use fmha_params::kv::Rope;
 use fmha_params::math::mask;
 
+use super::Problem;
 use super::parts::{Keys, Mask, Pool, Queries, Selection};
 
 /// A number past `u32` is as good as unbounded.
@@ -9,8 +11,21 @@ pub(crate) fn saturate(number: usize) -> u32 {
     u32::try_from(number).unwrap_or(u32::MAX)
 }
 
+impl Problem {
+    /// Its mask, with the bounds that `chunk` and the width of `bias` set for all queries.
+    pub(crate) fn device_mask(&self) -> mask::Mask {
+        let mask = self.mask.on_device().up_to(self.bias.map_or(u32::MAX, |bias| saturate(bias.keys)));
+        self.chunk.map_or(mask, |chunk| mask.within_chunks(saturate(chunk).min(i32::MAX as u32)))
+    }
+
+    /// Whether all the tiles of a sequence meet the same keys.
+    pub(crate) fn is_uniform(&self) -> bool {
+        self.device_mask().is_uniform() && !self.key_ranges
+    }
+}
+
 impl Mask {
-    pub(crate) fn on_device(self) -> mask::Mask {
+    fn on_device(self) -> mask::Mask {
         match self {
             Self::None => mask::Mask::NONE,
             Self::Causal => mask::Mask::CAUSAL,
@@ -88,4 +103,12 @@ impl Queries {
             Self::Ragged { total, .. } => [1, saturate(total)],
         }
     }
+}
+
+/// The channels of `q_rope` and `k_rope`.
+pub(crate) const ROPE_DIM: usize = Rope::CHANNELS as usize;
+
+/// The channels that are left in `q` or `k`, beside any tensor of rotary ones.
+pub(crate) fn dim_beside(has_rope: bool, head_dim: usize) -> usize {
+    if has_rope { head_dim - ROPE_DIM } else { head_dim }
 }

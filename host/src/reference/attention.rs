@@ -10,7 +10,8 @@ use super::math::{Softmax, add_scaled, dot};
 use super::view::Views;
 use super::visible::{self, Key, Query};
 use super::{Expected, formats, memory};
-use crate::Operand::{self, KScale, Positions, Q, RopeTable, Sink, V, VScale};
+use crate::Operand::{self, KRope, KScale, Positions, Q, QRope, RopeTable, Sink, V, VScale};
+use crate::problem::dim_beside;
 use crate::{Error, Keys, Problem, Result, SinkBias, Tensors};
 
 const TASKS_WORTH_A_THREAD: usize = 8;
@@ -18,7 +19,7 @@ const THREAD_HEADROOM: usize = 64 << 20;
 
 /// What a [`Problem`] gives. `inputs` are its tensors that are read. The work is shared among the machine's cores.
 ///
-/// A visible page outside the cache, and `cu_seqlens` that descend or break their bounds, have no defined result and
+/// A visible page outside the cache, and offsets that descend or break their bounds, have no defined result and
 /// are errors here.
 pub fn attention(problem: &Problem, mut inputs: Tensors<'_>) -> Result<Expected> {
     let views = Views::inputs(problem.layouts()?, &mut inputs)?;
@@ -99,8 +100,10 @@ impl Reference<'_> {
         let mut value = vec![0.0; problem.head_dim];
         for (j, &key) in keys.iter().enumerate() {
             self.value(key, kv_head, &mut value);
-            for (row, scores) in rows.iter_mut().zip(of_heads()) {
-                add_scaled(&mut row.out, row.softmax.weight(scores[j]), &value);
+            for ((head, row), scores) in self.heads(kv_head).zip(&mut rows).zip(of_heads()) {
+                if query.bias(problem, self.views, head, key.j) != f64::NEG_INFINITY {
+                    add_scaled(&mut row.out, row.softmax.weight(scores[j]), &value);
+                }
             }
         }
         for (head, row) in self.heads(kv_head).zip(&mut rows) {
@@ -123,29 +126,43 @@ impl Reference<'_> {
         let problem = self.problem;
         let load = |head| {
             let mut q = vec![0.0; problem.head_dim];
-            self.views[Q].floats(&query.at(problem, &[head]), &mut q);
+            let (first, rope) = q.split_at_mut(dim_beside(problem.q_rope, problem.head_dim));
+            self.views[Q].floats(&query.at(problem, &[head]), first);
+            if problem.q_rope {
+                self.views[QRope].floats(&query.at(problem, &[head]), rope);
+            }
             let entry = if problem.sink_bias == Some(SinkBias::PerHead) { head } else { 0 };
-            (q, self.views[Operand::SinkBias].float_or(0.0, &[entry]))
+            (head, q, self.views[Operand::SinkBias].float_or(0.0, &[entry]), query.slope(problem, self.views, head))
         };
         let heads: Vec<_> = self.heads(kv_head).map(load).collect();
         let mut scores = memory::filled(0.0, heads.len() * keys.len())?;
         let mut k = vec![0.0; problem.head_dim];
         for (j, &key) in keys.iter().enumerate() {
-            self.read(key.tensor, KScale, key, kv_head, &mut k);
-            for ((q, bias), scores) in heads.iter().zip(scores.chunks_mut(keys.len())) {
+            self.key(key, kv_head, &mut k);
+            for ((head, q, sink_bias, slope), scores) in heads.iter().zip(scores.chunks_mut(keys.len())) {
                 let z = f64::from(problem.scale) * dot(q, &k);
                 let z = problem.softcap.map(f64::from).map_or(z, |cap| cap * (z / cap).tanh());
-                scores[j] = if key.biased { z + bias } else { z };
+                let z = if key.biased { z + sink_bias } else { z } - slope * key.distance;
+                let bias = query.bias(problem, self.views, *head, key.j);
+                scores[j] = if bias == f64::NEG_INFINITY { bias } else { z + bias };
             }
         }
         Ok(scores)
+    }
+
+    fn key(&self, key: Key, kv_head: usize, into: &mut [f64]) {
+        let (first, rope) = into.split_at_mut(dim_beside(self.problem.k_rope, self.problem.head_dim));
+        self.read(key.tensor, KScale, key, kv_head, first);
+        if self.problem.k_rope {
+            self.read(KRope, KScale, key, kv_head, rope);
+        }
     }
 
     /// Fills the first `v_dim` channels of `into`, which has `head_dim`.
     fn value(&self, key: Key, kv_head: usize, into: &mut [f64]) {
         let problem = self.problem;
         if problem.k_as_v {
-            return self.read(key.tensor, KScale, key, kv_head, into);
+            return self.key(key, kv_head, into);
         }
         let into = &mut into[..problem.v_dim];
         if !problem.transposed_v {

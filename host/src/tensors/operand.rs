@@ -96,7 +96,7 @@ operands! {
     Kv "kv",
     /// Their scores.
     Gate "gate",
-    /// What a compressor adds to the scores.
+    /// What attention, or a compressor, adds to the scores.
     Bias "bias",
     /// The rings in which a compressor keeps each sequence's last tokens.
     State "state",
@@ -108,6 +108,27 @@ operands! {
     Weights "weights",
     /// The factors of FP8 queries.
     QScale "q_scale",
+    /// The 64 rotary channels of MLA's queries.
+    #[doc(alias("q_pe"))]
+    QRope "q_rope",
+    /// The 64 rotary channels of MLA's keys, or their cache.
+    #[doc(alias("k_pe", "kpe_cache"))]
+    KRope "k_rope",
+    /// The rotary channels of the keys to append.
+    NewKRope "new_k_rope",
+    /// Where each sequence's list starts in `page_indices`, and where the last ends.
+    #[doc(alias("kv_indptr", "paged_kv_indptr"))]
+    PageOffsets "page_offsets",
+    /// The pages of all sequences, one list after another.
+    #[doc(alias("kv_indices", "paged_kv_indices"))]
+    PageIndices "page_indices",
+    /// The keys in each sequence's last page.
+    #[doc(alias("paged_kv_last_page_len"))]
+    LastPageLens "last_page_lens",
+    /// The first key that each query may see, and the one after its last.
+    KeyRanges "key_ranges",
+    /// The slope of ALiBi for each head.
+    AlibiSlopes "alibi_slopes",
 }
 
 impl Operand {

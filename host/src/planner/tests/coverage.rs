@@ -29,7 +29,7 @@ pub fn check<const N: u32>(case: &Case, mut visit: impl FnMut(&Launch, usize, &S
             let index = starts.partition_point(|start| *start <= first) - 1;
             assert!(first + work.tokens <= starts[index + 1], "{work:?} leaves its sequence");
             let keys = match case.problem.keys {
-                Keys::Ragged { .. } => [0, key_starts[index]],
+                Keys::Ragged { .. } => [index as u32, key_starts[index]],
                 // Lists of slots need no sequence.
                 keys @ Keys::Gathered { .. } if keys.pools().all(|pool| pool.selection.max_pages().is_none()) => {
                     [work.kv_outer, 0]
@@ -119,7 +119,7 @@ fn results<const N: u32>(launch: &Launch, device: &mut Device) -> Vec<Sum> {
         if !work.is_final() {
             assert_eq!(*owners.entry(work.partial).or_insert(cta), cta, "two CTAs use row {}", work.partial);
         }
-        if schedule.order == Order::CtaPairs {
+        if schedule.shares_loads {
             loads[cta as usize].push((work.blocks, work.kv_outer, work.kv_head));
         }
         let (mut sum, mut place) = (vec![work], work.partial);

@@ -11,7 +11,9 @@ use super::pipelines::Pipelines;
 use super::source::{KvSource, Masks};
 use crate::kv::cp_async::BlockCopier;
 use crate::kv::dense::KeyPlace;
+use crate::kv::rope;
 use crate::kv::tma::BlockLoader;
+use crate::math::scores;
 use crate::pipeline::work::SharedWork;
 use crate::ptx::warp;
 
@@ -57,8 +59,8 @@ impl KvSource for Dense<'_> {
     }
 
     fn masks(self, work: SharedWork, subtile: u32) -> impl Masks {
-        let unmasked = work.read().view.unmasked_blocks(self.args.schedule.tokens_of_subtile(scheduled(subtile)), KEYS);
-        warp::uniform_span(unmasked)
+        let tokens = self.args.schedule.tokens_of_subtile(scheduled(subtile));
+        warp::uniform_span(scores::unmasked_blocks(self.args, &work.read(), tokens, KEYS))
     }
 }
 
@@ -87,10 +89,12 @@ impl Dense<'_> {
                 if let Some(throttle) = pipelines.rings.throttle.filter(|_| loader.is_multiple_of(4)) {
                     throttle.reach(&work, block);
                 }
-                let address = BlockCopier::<1>::keys(args, 0).key_address(&work, key(block));
+                let find = |tensor| BlockCopier::<1>::keys(args, 0).key_address(tensor, &work, key(block));
+                let (address, rope) =
+                    (find(args.k.rows), if rope::is_apart(args.rope.k) { find(args.rope.k) } else { 0 });
                 block += CTAS;
                 KeyPlace::prefetch(args, &work, key(block));
-                copier.copy_keys(args, address != 0, address, &mut turns);
+                copier.copy_keys(args, address != 0, address, rope, &mut turns);
             }
             turns.turn = block - blocks.end;
         }

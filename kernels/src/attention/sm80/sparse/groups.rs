@@ -12,7 +12,7 @@ use super::keys::{Columns, KeyBlock};
 use crate::kv::format;
 use crate::math::fp4;
 use crate::math::fp8::{self, UNIT};
-use crate::ptx::{math, shared};
+use crate::ptx::shared;
 
 /// Where a row's scales lie in shared memory, in either of V4.1's formats.
 pub const SCALES_OFFSET: u32 = Record::FP8_V41.data_bytes();
@@ -53,13 +53,8 @@ impl Groups {
             let codes = codes.map(|word| fp4::widen(word, fp4::NEGATIVES));
             (codes, from_fn(|i| fp8::dequantise_pair(words[i], [bytes[i]; 2])))
         } else {
-            (places.map(|[key, channel]| self.codes.load(key, channel)), from_fn(|i| power(words[i], bytes[i])))
+            (places.map(|[key, channel]| self.codes.load(key, channel)), from_fn(|i| format::power(words[i], bytes[i])))
         };
         from_fn(|i| format::pairs_times::<2, 4>(codes[i], UNIT).map(|pair| fp8::times(pair, scales[i])))
     }
-}
-
-/// The UE8M0 scale in one `byte` of `word`, twice over in bf16. The least is subnormal there, and the largest infinite.
-fn power(word: u32, byte: u32) -> u32 {
-    (math::permute_bytes([word, 0], 0x4440 + byte) << 7).max(1 << 6) * 0x1_0001
 }

@@ -6,12 +6,12 @@
 
 use fmha_params::attention::sm90::mla::KEYS;
 
-use super::config::{STAGES, Scores, blocks_of, release, works};
+use super::config::{Scores, blocks_of, release, works};
 use super::mantissas::{self, Mantissas};
 use super::probs::{Probs, TileStats};
 use super::query::{LEFT_STEPS, Query, STEPS};
 use super::source::KvSource;
-use super::stage::{Side, Stage};
+use super::stage::{HAS_FIXED_PLACES, Side, Stage};
 use super::thread::Thread;
 use crate::epilogue::staged;
 use crate::math::coords::Coords;
@@ -21,17 +21,18 @@ use crate::math::softmax::Softmax;
 use crate::ptx::{pin, warp, wgmma};
 
 /// The steps of the next `Q K^T` after which the left and the right PV warpgroup get a block's probabilities, if they
-/// wait for it.
-const HAND_STEPS: [u32; 2] = [24, STEPS];
+/// wait for it. With five halves, the load of a right one waits for the left warpgroup, so both must come sooner.
+const HAND_STEPS: [u32; 2] = if HAS_FIXED_PLACES { [24, STEPS] } else { [12, 30] };
 
 /// The whole role.
 pub fn run(source: impl KvSource) {
     let (mut works, mut ring, thread) = (works().consumer(), Stage::default(), Thread::new());
     let (mut places, mut stats) = (Probs::default(), TileStats::default());
     let has_own_values = source.has_own_values();
-    // A delay holds a stage for longer. Two stages cannot afford that, nor can a left PV warpgroup with FP8 to
-    // dequantise or V to wait for.
-    let delays = [STAGES > 2 && !source.has_fp8() && !has_own_values, STAGES > 2];
+    // A left PV warpgroup cannot afford the delay if it has FP8 to dequantise or V to wait for. With five halves it can
+    // only where keys come from L2, as sparse prefill's do.
+    let has_slack = HAS_FIXED_PLACES || cfg!(family = "sm90_mla_sparse");
+    let delays = [has_slack && !source.has_fp8() && !has_own_values, true];
     loop {
         let work = works.wait();
         let blocks = blocks_of(work.buffer);
@@ -45,13 +46,13 @@ pub fn run(source: impl KvSource) {
         let mut previous = ring.advance();
         let query = Query::take(previous, thread);
         let (mut softmax, mut is_settled) = (Softmax::<Quad, 2>::default(), false);
-        // Once a block has them, the tile's others are not tried without.
-        let mut has_mantissas = false;
         for block in blocks.start..blocks.end {
             let (keys, probs) = (ring.advance(), places.advance());
             source.wait_for_keys(keys, Side::LEFT);
             let mut scores = [0.0; _];
+            let mut has_mantissas = mantissas::MAY_EXIST && source.has_fp8() && Mantissas::of(keys).matter(Side::LEFT);
             if has_mantissas {
+                previous.hand_to(delays.map(|delays| delays & (block != blocks.start)));
                 source.wait_for_keys(keys, Side::RIGHT);
             } else {
                 scores = query.start_scores(keys, |step| {
@@ -65,7 +66,7 @@ pub fn run(source: impl KvSource) {
                     }
                 });
                 if mantissas::MAY_EXIST {
-                    has_mantissas = Mantissas::of(keys).matter_on_either_side(source.has_fp8());
+                    has_mantissas = source.has_fp8() && Mantissas::of(keys).matter(Side::RIGHT);
                     scores = finish(scores);
                 }
             }
@@ -75,7 +76,7 @@ pub fn run(source: impl KvSource) {
             let is_plain = !source.args().units.has_score_mod & source.is_unmasked(&masks, block, keys);
             // The probabilities' place was the block before last's. The PV warpgroups are past that once the next
             // item's stage is free.
-            if has_own_values || (STAGES > 2 && block >= blocks.start + 2) {
+            if has_own_values || block >= blocks.start + 2 {
                 ring.wait_until_empty(Side::LEFT);
                 ring.wait_until_empty(Side::RIGHT);
             }
@@ -83,7 +84,7 @@ pub fn run(source: impl KvSource) {
             keys.hand_to([has_own_values; 2]);
 
             if !is_plain {
-                let at = || Coords::new(Quads, work.buffer.read(), block, KEYS, source.rows(thread));
+                let at = || Coords::new(Quads, work.buffer.read(), block, KEYS, source.rows(Thread::new()));
                 scores::prepare(&mut scores, source.call(), source.needs_mask(), at);
                 source.hide_missing(&mut scores, keys, thread);
             }
