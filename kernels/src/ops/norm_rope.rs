@@ -3,26 +3,45 @@
 //! A warp loads its next 1 KB before it works on the last, so an SM has up to 32 KB in flight. A thread stores only
 //! channels that it has loaded itself, so the destination may be the source.
 
-use fmha_params::kv::Format;
+use fmha_params::kv::{Format, Record};
 use fmha_params::ops::norm_rope::NormRopeArgs;
-use fmha_params::ops::row::{Known, WARPS};
+use fmha_params::ops::row::{Destination, Known, Transform, WARPS, Width};
 
 use super::row::{self, Angles, Lane, Place};
 use super::slot_list;
 use crate::ptx::{global, grid, math, pdl, warp};
 
+// Reading the format at run time takes a fifth of the instructions, and Hopper's memory is fast enough for that to show.
+// So the formats that take the most rows get code in which the compiler knows them.
 crate::entry!(|args: NormRopeArgs| {
     pdl::launch_dependents();
-    let knowing = |format| {
-        let (transform, destination, width) = row::knowing(format, args.transform, args.destination, args.width);
-        NormRopeArgs { transform, destination, width, has_tail: args.has_tail && format.is_none(), ..args }
-    };
     match args.destination.known(crate::VARIANT.arch) {
-        Some(Known::Window) => by_tokens(&knowing(Some(Known::Window))),
-        Some(Known::Index) => by_heads(&knowing(Some(Known::Index))),
-        None => by_heads(&knowing(None)),
+        Some(Known::Window) => by_tokens(&window_rows(args)),
+        Some(Known::Index) => by_heads(&index_rows(args)),
+        None => {
+            let through_fp4 = args.destination.through_fp4 && cfg!(arch = "sm80");
+            by_heads(&NormRopeArgs { destination: Destination { through_fp4, ..args.destination }, ..args });
+        }
     }
 });
+
+/// The same arguments, for [`Known::Window`].
+fn window_rows(args: NormRopeArgs) -> NormRopeArgs {
+    let record = Record { group: args.destination.record.group, ..Record::V4 };
+    NormRopeArgs {
+        transform: Transform { hadamard: false, ..args.transform },
+        destination: Destination { record, pow2_scale: true, through_fp4: false, is_aligned: true, ..args.destination },
+        width: Width::new(record.channels),
+        ..args
+    }
+}
+
+/// The same arguments, for [`Known::Index`].
+fn index_rows(args: NormRopeArgs) -> NormRopeArgs {
+    let record = Record::FP8_INDEX;
+    let destination = Destination { record, quantised: record.channels, ..args.destination };
+    NormRopeArgs { destination, width: Width::new(record.channels), has_tail: false, ..args }
+}
 
 /// A warp appends `steps` tokens of one head. A lane first finds the slot and the position of each.
 fn by_tokens(args: &NormRopeArgs) {

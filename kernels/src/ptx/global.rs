@@ -23,6 +23,26 @@ pub unsafe fn load<const N: usize>(address: u64) -> [u32; N] {
     core::array::from_fn(|i| [a, b, c, d][i])
 }
 
+/// Loads 2 or 4 words that will not be read again, so that the caches drop them first.
+///
+/// # Safety
+/// As for [`load`].
+pub unsafe fn load_once<const N: usize>(address: u64) -> [u32; N] {
+    let [mut a, mut b, mut c, mut d] = [0u32; 4];
+    // SAFETY: the caller's promise.
+    unsafe {
+        match N {
+            2 => ordered!("ld.global.cs.v2.b32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg64) address),
+            4 => ordered!(
+                "ld.global.cs.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address
+            ),
+            _ => const { assert!(matches!(N, 2 | 4)) },
+        }
+    }
+    core::array::from_fn(|i| [a, b, c, d][i])
+}
+
 /// Loads one word in the lanes with `condition`. The others get `otherwise`.
 ///
 /// # Safety

@@ -86,7 +86,7 @@ pub struct Destination {
     pub is_aligned: bool,
 }
 
-/// The formats for which the kernels have code of their own.
+/// The formats for which `norm_rope` has code of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Known {
     /// Records of 584 or 528 bytes.
@@ -96,7 +96,7 @@ pub enum Known {
 }
 
 impl Destination {
-    /// Its format, if the kernels of `arch` have code for just that.
+    /// Its format, if the kernel for `arch` has code for just that.
     pub fn known(&self, arch: Arch) -> Option<Known> {
         match self.record {
             _ if arch == Arch::Sm80 || self.quantised == 0 => None,

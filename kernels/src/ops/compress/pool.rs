@@ -54,9 +54,6 @@ fn compute(args: &CompressArgs, room: u32, member: u32) {
     if exists {
         // The next kernel finds both lines of the angles in L2.
         global::prefetch_if((member == 0) & (warp::lane() < 2), args.transform.angles(entry << bits) + u64::from(128 * warp::lane()));
-        // And the weight.
-        let line = 32 * cta::thread();
-        global::prefetch_if((grid::cta() == 0) & (args.transform.weight != 0) & (line < args.width.dim()), args.transform.weight + 4 * u64::from(line));
         pool(args, index, sequence, entry, member, args.pooled + u64::from(room) * u64::from(4 * args.width.dim()));
     }
     let slot = if page < args.pages { page * args.cache.page_size.value() + row } else { NO_SLOT };
@@ -127,40 +124,42 @@ fn load(args: &CompressArgs, index: u32, sequence: Sequence, first: u32, column:
     // At ratio 4 an entry's own tokens give their second halves.
     let skipped = |term: usize| if term >= 4 { args.columns() - args.width.dim() } else { 0 };
 
-    let starts = args.inputs.map(|input| input.at(index, 0, 0) + input::offset(args, column));
-    let new = |term: usize, input: usize| {
-        let row = u64::from(sequence.row(position(term))) * args.inputs[input].strides[1];
-        starts[input] + row + input::offset(args, skipped(term))
-    };
-    let words: [[[u32; 4]; 2]; TERMS as usize] = if warp::any(!is_new(0)) {
-        let ring = args.state.at(sequence.ring, 0, 0) + u64::from(4 * column);
+    let bias = args.bias + u64::from(4 * ((first & ((1 << args.ratio_bits()) - 1)) * args.columns() + column));
+    let load_biases = || -> Terms<u32> {
         from_fn(|term| {
+            let row = term as u32 & ((1 << args.ratio_bits()) - 1);
+            // SAFETY: the bias has a row for each token of an entry.
+            unsafe { global::load(bias + u64::from(4 * (row * args.columns() + skipped(term)))) }
+        })
+    };
+    let token = |term: usize, input: usize| args.inputs[input].at(index, sequence.row(position(term)), 0);
+    // The usual case in prefill, in which an address is one addition. What is read once leaves L2 to the pooled rows.
+    let new = |term: usize, input: usize, size: u32| {
+        let step = term as u64 * args.inputs[input].strides[1] + u64::from(size * skipped(term));
+        token(0, input) + u64::from(size * column) + step
+    };
+    let (inputs, biases): ([[[f32; 4]; 2]; TERMS as usize], _) = if warp::any(!is_new(0)) {
+        let ring = args.state.at(sequence.ring, 0, 0) + u64::from(4 * column);
+        let words: [[_; 2]; TERMS as usize] = from_fn(|term| {
             let row = ring + u64::from(args.ring_rows.divide(position(term))[1]) * args.state.strides[1];
             from_fn(|input| {
                 let kept = row + u64::from(4 * (input as u32 * args.columns() + skipped(term)));
+                let new = token(term, input) + input::offset(args, column) + input::offset(args, skipped(term));
                 // SAFETY: the entry ends within the call's tokens, and the ring is one of the state's.
-                unsafe { global::load_or_zeros(exists(term), if is_new(term) { new(term, input) } else { kept }) }
+                unsafe { global::load_or_zeros(exists(term), if is_new(term) { new } else { kept }) }
             })
-        })
-    } else {
-        // The usual case in prefill, in which an address is one addition.
-        let firsts = [0, 1].map(|input| new(0, input));
-        let step = |term: usize, input: usize| {
-            term as u64 * args.inputs[input].strides[1] + input::offset(args, skipped(term))
-        };
+        });
+        let biases = load_biases();
+        (from_fn(|term| words[term].map(|input| input::widen(args.is_bf16 & is_new(term), column, input))), biases)
+    } else if args.is_bf16 {
         // SAFETY: all of the tokens are the call's.
-        from_fn(|term| from_fn(|input| unsafe { global::load(firsts[input] + step(term, input)) }))
+        let pairs = from_fn(|term| from_fn(|input| unsafe { global::load_once::<2>(new(term, input, 2)) }));
+        let biases = load_biases();
+        (pairs.map(|term: [_; 2]| term.map(|input| math::unpack_all(&input))), biases)
+    } else {
+        // SAFETY: likewise.
+        (from_fn(|term| from_fn(|input| unsafe { global::load_once(new(term, input, 4)) }.map(f32::from_bits))), load_biases())
     };
-    let bias = args.bias + u64::from(4 * ((first & ((1 << args.ratio_bits()) - 1)) * args.columns() + column));
-    let biases: Terms<u32> = from_fn(|term| {
-        let row = term as u32 & ((1 << args.ratio_bits()) - 1);
-        // SAFETY: the bias has a row for each token of an entry.
-        unsafe { global::load(bias + u64::from(4 * (row * args.columns() + skipped(term)))) }
-    });
-    let mut inputs = words.map(|term| term.map(|input| input.map(f32::from_bits)));
-    if args.is_bf16 {
-        inputs = from_fn(|term| words[term].map(|input| input::widen(is_new(term), column, input)));
-    }
     let score = |term: usize, c: usize| inputs[term][1][c] + f32::from_bits(biases[term][c]);
     (
         inputs.map(|term| term[0]),

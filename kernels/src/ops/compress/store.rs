@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use fmha_params::ops::compress::{CHANNELS, COPIES, CompressArgs};
-use fmha_params::ops::row::{Known, THREADS};
+use fmha_params::ops::row::THREADS;
 
 use super::input::{self, Global};
 use crate::ops::row::{self, Angles, Lane, Place};
@@ -13,18 +13,12 @@ crate::entry!(|args: CompressArgs| {
     pdl::launch_dependents();
     pdl::wait();
     match grid::cta().checked_sub(args.storing_ctas()) {
+        None => store_entries(&args),
         Some(cta) => fill_ring(&args, args.ring_ctas.divide(cta)),
-        None => match args.destination.known(crate::VARIANT.arch) {
-            Some(Known::Window) => store_entries(args, Some(Known::Window)),
-            Some(Known::Index) => store_entries(args, Some(Known::Index)),
-            None => store_entries(args, None),
-        },
     }
 });
 
-fn store_entries(args: CompressArgs, format: Option<Known>) {
-    let (transform, destination, width) = row::knowing(format, args.transform, args.destination, args.width);
-    let args = &CompressArgs { transform, destination, width, ..args };
+fn store_entries(args: &CompressArgs) {
     let lane = Lane::new(args.width);
     let room = (grid::cta() * args.width.rows() + lane.row).min(args.entries - 1);
     let is_own = room == grid::cta() * args.width.rows() + lane.row;

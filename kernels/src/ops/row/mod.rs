@@ -7,12 +7,10 @@
 //! All lanes of a warp must make each call, those without a row too.
 
 mod encode;
-mod known;
 mod lane;
 mod scale;
 mod transform;
 
 pub use encode::{Place, store};
-pub use known::knowing;
 pub use lane::Lane;
 pub use transform::{Angles, prefetch_weight, transform};
