@@ -32,8 +32,8 @@ def index_topk(
 ) -> Tensor:
     """Chooses for each query the `topk` keys with the highest `sum_h weights[h] * q_scale[h] * relu(<q_h, k_j>)`.
 
-    The scores are never stored. Ties go to the lower `j`. A NaN score counts as minus infinity, as does a key on a page
-    outside the pool. Below, `[tokens]` is `[batch, len]`, or `[total]` with `cu_seqlens_q`.
+    It makes no matrix of scores. Ties go to the lower `j`. A NaN score counts as minus infinity, as does a key on a
+    page outside the pool. Below, `[tokens]` is `[batch, len]`, or `[total]` with `cu_seqlens_q`.
 
     Args:
         q: `[tokens, heads, 128]`, with up to 64 heads: bf16 over bf16 keys, and else `float8_e4m3fn`.

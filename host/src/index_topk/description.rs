@@ -9,7 +9,7 @@ use crate::setters::setters;
 use crate::{Arch, DType, Format, Keys, Layout, Queries, Result, limits};
 
 /// Chooses for each query the `topk` keys with the highest `sum_h w_h max(0, <q_h, k_j>)`, as DeepSeek's indexer does.
-/// The scores are never stored, and the workspace is at most 64 MB.
+/// It makes no matrix of scores: the workspace is at most 64 MB.
 ///
 /// | Tensor | Shape |
 /// |---|---|

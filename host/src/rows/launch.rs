@@ -44,7 +44,8 @@ impl RowLaunch {
         let groups = heads.div_ceil(waves.clamp(1, MOST_STEPS));
         // Tokens need only half of it, which leaves room for the next kernel to start.
         let halves = all_tokens.div_ceil(width.rows() * target.slots(Family::NormRope).div_ceil(2));
-        let (items, steps) = (all_tokens * groups, if by_tokens { halves.min(MOST_STEPS) } else { heads.div_ceil(groups) });
+        let (items, steps) =
+            (all_tokens * groups, if by_tokens { halves.min(MOST_STEPS) } else { heads.div_ceil(groups) });
         let ctas = items.div_ceil(width.rows() * if by_tokens { steps } else { 1 });
         let [tokens, groups] = [tokens, groups].map(Divisor::new);
         let arguments = move |tensors: &Operands| {

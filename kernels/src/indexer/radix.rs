@@ -49,7 +49,14 @@ impl Histogram {
     /// A threshold that `topk` of the `scores` reach, or up to `spare` more. It is not 0, so fewer may.
     ///
     /// At least `topk` lie in `low..=top`, and none above. Of the ties at the threshold, those too many are cleared.
-    pub fn threshold(self, team: &mut Team, scores: &mut impl Scores, [low, top]: [u32; 2], topk: u32, spare: u32) -> u32 {
+    pub fn threshold(
+        self,
+        team: &mut Team,
+        scores: &mut impl Scores,
+        [low, top]: [u32; 2],
+        topk: u32,
+        spare: u32,
+    ) -> u32 {
         let (bits, mut top, mut wanted) = ((BINS * team.warps).trailing_zeros(), top, topk);
         // A score's bin is given by all but its lowest `shift` bits.
         let mut shift = (32 - (top - low).leading_zeros()).saturating_sub(bits);
@@ -90,13 +97,15 @@ impl Histogram {
     fn find(self, team: &mut Team, wanted: u32) -> [u32; 4] {
         // Half the lanes start with their second half, so that no two meet in a bank.
         let is_swapped = team.lane & 4 != 0;
-        let halves = [0, 16].map(|half| shared::load_words::<4>(self.0 + 32 * team.thread() + (half ^ (4 * (team.lane & 4)))));
+        let halves =
+            [0, 16].map(|half| shared::load_words::<4>(self.0 + 32 * team.thread() + (half ^ (4 * (team.lane & 4)))));
         let own = halves.into_iter().map(|half| half.into_iter().sum::<u32>()).sum();
         let (in_warp, result) = (warp::sum(own), self.0 + 4 * BINS * team.warps + 16);
         let wanted = wanted.wrapping_sub(team.sums(in_warp)[0]);
         self.clear(team);
         if wanted.wrapping_sub(1) < in_warp {
-            let mut sums: [u32; 8] = from_fn(|i| select_unpredictable(is_swapped, halves[1 - i / 4][i % 4], halves[i / 4][i % 4]));
+            let mut sums: [u32; 8] =
+                from_fn(|i| select_unpredictable(is_swapped, halves[1 - i / 4][i % 4], halves[i / 4][i % 4]));
             (1..8).for_each(|i| sums[i] += sums[i - 1]);
             let wanted = wanted.wrapping_sub(team.in_earlier_lanes(own));
             // The scores down to the end of each bin, less those wanted. Before the bin that is sought, that wraps round.

@@ -59,7 +59,10 @@ fn by_tokens(args: &NormRopeArgs) {
     row::prefetch_weight(&args.transform, lane);
     let mut angles = Angles::load(&args.transform, lane, warp::from_lane(position, 0));
     for half in [0, 128] {
-        global::prefetch_if(is_item & (warp::lane() > 0) & (args.positions != 0), args.transform.angles(position) + half);
+        global::prefetch_if(
+            is_item & (warp::lane() > 0) & (args.positions != 0),
+            args.transform.angles(position) + half,
+        );
     }
     let mut step = 0;
     while step < count {

@@ -179,7 +179,8 @@ impl MergePlan {
     /// Its launch. From Hopper on it asks for half an SM's shared memory, which it does not use: its CTAs are placed as
     /// the first SMs come free, and two on one SM would take turns while others idle.
     pub const fn footprint(arch: Arch) -> Footprint {
-        let shared_bytes = if matches!(arch, Arch::Sm80) { Self::EXCHANGE + EXCHANGE_BYTES } else { SHARED_LIMIT / 2 + 1024 };
+        let shared_bytes =
+            if matches!(arch, Arch::Sm80) { Self::EXCHANGE + EXCHANGE_BYTES } else { SHARED_LIMIT / 2 + 1024 };
         Footprint { threads: 32 * Self::WARPS, shared_bytes, ctas_per_sm: 1 }
     }
 }

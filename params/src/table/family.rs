@@ -164,7 +164,10 @@ impl Family {
             (Self::Sm90SparseDecode(sm90::sparse_decode::Shape { is_fp8: true, .. }), _)
             | (Self::Sm80Sparse(sm80::sparse::Shape { reads_v41: true, .. }) | Self::Sm90MlaSparse(_, true), _)
             | (Self::Sm100SparseDecode(_) | Self::Plan, _)
-            | (Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge(_), _)
+            | (
+                Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge(_),
+                _,
+            )
             | (_, Some(Tiling { softmax: false, .. })) => &[Element::Bf16],
             _ => &[Element::Bf16, Element::F16],
         }

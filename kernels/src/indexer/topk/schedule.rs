@@ -20,7 +20,8 @@ pub fn start(args: &IndexArgs, mut team: Team) -> Walk {
         (own, most) = (own + cost, most.max(cost));
     }
     warp::sync();
-    let (in_earlier_lanes, [costs, most]) = (team.in_earlier_lanes(own), team.gather([warp::sum(own), warp::max(most)]));
+    let (in_earlier_lanes, [costs, most]) =
+        (team.in_earlier_lanes(own), team.gather([warp::sum(own), warp::max(most)]));
     let ([before, total], most) = (team.add_up(costs), warp::max(most));
     let share = args.splitting.share(tiles, args.ctas, args.lists.short, [total, most]);
     if share == 0 {

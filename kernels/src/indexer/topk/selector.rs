@@ -51,10 +51,7 @@ pub fn run(args: &IndexArgs) {
                 continue;
             }
         }
-        selection.select([work.blocks.start * BLOCK, work.blocks.end * BLOCK], |first| {
-            let words = reader.words(first);
-            words
-        });
+        selection.select([work.blocks.start * BLOCK, work.blocks.end * BLOCK], |first| reader.words(first));
         if row < work.rows && work.share == 0 {
             let unscored = if work.blocks.is_empty() { reader.visible } else { 0 };
             // SAFETY: the tile has this row.

@@ -53,7 +53,10 @@ fn compute(args: &CompressArgs, room: u32, member: u32) {
     let page = unsafe { global::load_or(is_first & exists & (column < args.max_pages), listed, u32::MAX) };
     if exists {
         // The next kernel finds both lines of the angles in L2.
-        global::prefetch_if((member == 0) & (warp::lane() < 2), args.transform.angles(entry << bits) + u64::from(128 * warp::lane()));
+        global::prefetch_if(
+            (member == 0) & (warp::lane() < 2),
+            args.transform.angles(entry << bits) + u64::from(128 * warp::lane()),
+        );
         pool(args, index, sequence, entry, member, args.pooled + u64::from(room) * u64::from(4 * args.width.dim()));
     }
     let slot = if page < args.pages { page * args.cache.page_size.value() + row } else { NO_SLOT };
@@ -158,7 +161,10 @@ fn load(args: &CompressArgs, index: u32, sequence: Sequence, first: u32, column:
         (pairs.map(|term: [_; 2]| term.map(|input| math::unpack_all(&input))), biases)
     } else {
         // SAFETY: likewise.
-        (from_fn(|term| from_fn(|input| unsafe { global::load_once(new(term, input, 4)) }.map(f32::from_bits))), load_biases())
+        (
+            from_fn(|term| from_fn(|input| unsafe { global::load_once(new(term, input, 4)) }.map(f32::from_bits))),
+            load_biases(),
+        )
     };
     let score = |term: usize, c: usize| inputs[term][1][c] + f32::from_bits(biases[term][c]);
     (

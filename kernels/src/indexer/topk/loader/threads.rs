@@ -47,8 +47,7 @@ struct Part<'a> {
 
 impl Part<'_> {
     fn copy(&self) {
-        let (to, (exists, from)) =
-            (self.stage.scales(self.thread.0), self.find(self.thread.lane(), self.starts[1], 4));
+        let (to, (exists, from)) = (self.stage.scales(self.thread.0), self.find(self.thread.lane(), self.starts[1], 4));
         if FORMAT == KeyFormat::Bf16 {
             shared::store_if(true, to, if exists { 1f32.to_bits() } else { NO_KEY });
         } else {

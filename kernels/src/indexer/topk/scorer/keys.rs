@@ -25,7 +25,8 @@ impl Stored {
     pub fn load(block: KeyBlock, thread: Thread, every_scale: bool) -> Self {
         let (group, key) = (thread.0 % 4, thread.quad_key(0));
         if IS_FP4 {
-            let words = from_fn(|i| shared::load_words(block.data(key, 16 * group) + 8 * FORMAT.data_bytes() * i as u32));
+            let words =
+                from_fn(|i| shared::load_words(block.data(key, 16 * group) + 8 * FORMAT.data_bytes() * i as u32));
             return Self { words, scales: from_fn(|i| shared::load_byte(block.scales(key) + group + 32 * i as u32)) };
         }
         let first = block.tile().place(thread.first_key() + thread.0 % 16, thread.lane() / 16 * 8);
@@ -70,7 +71,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub fn new(Stored { words, scales }: Stored, ) -> Self {
+    pub fn new(Stored { words, scales }: Stored) -> Self {
         if !IS_FP4 {
             return Self { words, groups: Default::default(), scales: Scales(scales) };
         }

@@ -33,7 +33,7 @@ pub fn tile() -> Queries {
 /// a tile of more than two rows those are one row's.
 pub fn column(work: &Work, row: u32, head: u32) -> u32 {
     match SHAPE.rows() == 4 && work.rows > 2 {
-        true => head / 2 % 4 * HEADS + (head & !6 | 2 * row),
+        true => head / 2 % 4 * HEADS + (head & !6) + 2 * row,
         false => row * HEADS + head,
     }
 }

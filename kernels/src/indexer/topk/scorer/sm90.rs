@@ -47,7 +47,12 @@ impl Products {
 }
 
 /// Returns what is left to do: the totals, the sums of the last row's upper half, and the product of its lower half.
-fn multiply<const ROWS: usize>(weights: &[Weights; ROWS], keys: &Keys, thread: Thread, scores: ScoreBlock) -> (Totals<ROWS>, Sums, [f32; 32]) {
+fn multiply<const ROWS: usize>(
+    weights: &[Weights; ROWS],
+    keys: &Keys,
+    thread: Thread,
+    scores: ScoreBlock,
+) -> (Totals<ROWS>, Sums, [f32; 32]) {
     let (mut totals, mut sums) = (Totals::new(thread, scores, keys.scales), [Sums::default(); 2]);
     // SAFETY: each product is read only after its wait, and nothing writes the keys' registers.
     let start = |keys, row| unsafe { start(keys, row) };
