@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use std::ops::ControlFlow;
 
 use fmha_params::Span;
-use fmha_params::attention::SparseArgs;
+use fmha_params::attention::{PlainDecode, SparseArgs};
 use fmha_params::ops::combine::CombineGrid;
 use fmha_params::ops::plan::{clear, plan};
 use fmha_params::pipeline::{Call, Header, Order, Schedule, SplitTile, StreamK, TileScheduler, Work};
@@ -105,7 +105,8 @@ impl Launch {
         mut visit: impl FnMut(u32, Work) -> ControlFlow<()>,
     ) -> Vec<f64> {
         let ctas = self.pass.ctas / self.sharing();
-        let plain = self.call.as_plain_decode(!matches!(self.pass.family, Family::Sm90SparseDecode(_)));
+        let may_split = !matches!(self.pass.family, Family::Sm90SparseDecode(_));
+        let plain = self.call.as_plain_decode(may_split).filter(|_| self.is_sparse);
         let (mut schedulers, mut ends) = (vec![None; ctas as usize], vec![0.0f64; ctas as usize]);
         let mut free: BinaryHeap<_> = (0..ctas).map(|cta| Reverse((0, cta))).collect();
         while let Some(Reverse((_, cta))) = free.pop() {
@@ -113,7 +114,14 @@ impl Launch {
             let (later, work) = match (&plain, *scheduler) {
                 (Some(plain), None) => self.step::<N>(plain, device, [cta, ctas], None),
                 _ if self.is_sparse => self.step::<N>(&self.call, device, [cta, ctas], *scheduler),
-                _ => self.step::<N>(&self.call.args, device, [cta, ctas], *scheduler),
+                _ => {
+                    let step = self.step::<N>(&self.call.args, device, [cta, ctas], *scheduler);
+                    if let Some(plain) = PlainDecode::of(&self.call.args) {
+                        let short = self.step::<N>(&plain, device, [cta, ctas], *scheduler).1;
+                        assert!(short == step.1 || short.is_end() && step.1.is_end(), "{short:?} is not {:?}", step.1);
+                    }
+                    step
+                }
             };
             *scheduler = Some(later);
             if work.is_end() {
