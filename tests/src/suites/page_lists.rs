@@ -3,6 +3,7 @@
 use fmha::Operand::{LastPageLens, Out, PageOffsets};
 use fmha::{Format, Keys, Mask};
 
+use super::hostile::run_spoiled;
 use crate::harness::{Case, Outcome, Suite, Target, ensure};
 
 pub fn register(suite: &mut Suite) {
@@ -16,7 +17,12 @@ pub fn register(suite: &mut Suite) {
         ("mla", mla(16).with(|problem| problem.q_rope(true).k_rope(true))),
         ("mla_128_heads", mla(128)),
     ] {
-        suite.case(name, case.clone().page_lists(false));
+        let lists = case.clone().page_lists(false);
+        suite.case(name, lists.clone());
+        suite.test(&format!("{name}_with_senseless_values"), move |target| {
+            let (plan, image) = (target.plan(&lists)?, lists.image()?);
+            (0..target.sized(40, 2)).try_for_each(|seed| run_spoiled(target, &lists, &plan, image.clone(), seed))
+        });
         suite.case(&format!("{name}_with_kv_lens"), case.page_lists(true));
     }
     suite.case("no_entries", Case::paged(&[(1, 0); 2], 1, 64, 16).with(|problem| problem.page_indices(0)));
