@@ -57,7 +57,7 @@ impl Kernel {
     /// What the shortest tile takes, as the next one's lengths, pages and keys come one after another.
     pub fn least_clocks(&self) -> f64 {
         match self.family {
-            Family::Sm90Decode(_) => 4000.0 + 2.0 * self.tile_clocks,
+            Family::Sm90Decode(_) => 3000.0 + 1.6 * self.tile_clocks,
             family if family.tiling().is_some() => 4900.0 + 2.1 * self.tile_clocks,
             _ => 3300.0 + self.tile_clocks,
         }

@@ -209,7 +209,9 @@ fn gathered() -> impl Iterator<Item = Case> {
     // The plan goes by the room for tokens. Few of them are there, as racecheck takes seconds for each.
     let mut in_clusters = Case::gathered(&[(2, 0)], 64, 512, Case::listed(Format::Fp8V4, 64, 600, false), None);
     in_clusters.problem.queries = Queries::Ragged { batch: 1, total: 40, max_len: 40 };
+    // Hopper leaves only V4.1's records beside V4's to its Ampere kernel.
+    let [first, extra] = [Format::Fp8V4, Format::Fp8V41].map(|format| Case::listed(format, 64, 100, false));
     cases
-        .chain([in_clusters])
+        .chain([in_clusters, Case::gathered(&[(2, 0)], 16, 512, first, Some(extra))])
         .flat_map(|case| [false, true].map(|invariant| case.clone().with(|problem| problem.batch_invariant(invariant))))
 }

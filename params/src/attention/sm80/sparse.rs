@@ -84,8 +84,8 @@ impl Shape {
             keys: self.keys,
             takes_maps: false,
             plain_clocks: Some(self.keys * (30 + self.rows)),
-            fp8_clocks: Some(self.keys * (38 + self.rows * 3 / 2)),
-            tile_clocks: 1000 + 60 * self.rows,
+            fp8_clocks: Some(self.keys * (38 + self.rows * 3 / 2) * (1 + self.reads_v41 as u32)),
+            tile_clocks: 1000 + 60 * self.rows + if self.reads_v41 { 9000 } else { 0 },
         }
     }
 }

@@ -46,7 +46,7 @@ impl WarpTile {
                 let (values, probs) = if INTERLEAVES {
                     (pipeline.plain_values(block), tile.exponentiate(args, scores))
                 } else {
-                    let probs = pinned(tile.exponentiate(args, scores));
+                    let probs = tile.exponentiate(args, scores);
                     (pipeline.plain_values(block), probs)
                 };
                 tile.accumulate(probs, values);

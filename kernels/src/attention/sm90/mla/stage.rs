@@ -216,6 +216,15 @@ impl Filler {
         self.loaded(side)
     }
 
+    /// Waits until the item before this one has begun to arrive. With more on their way from DRAM, some SMs get far ahead,
+    /// and the others finish alone.
+    #[cfg(family = "sm90_mla")]
+    pub fn wait_for_item_before(self) {
+        let before = self.0.next().next();
+        Stage { parity: before.parity ^ 1, ..before }.wait_until_loaded(Side::LEFT);
+        warp::sync();
+    }
+
     pub fn loaded(self, side: Side) -> Barrier {
         self.0.barrier(LOADED, side)
     }
