@@ -41,7 +41,6 @@ mod sparse;
 mod stage;
 mod thread;
 
-use crate::pipeline::scheduler::ThisWarp;
 use crate::ptx::{barrier, cluster, cta, pdl, warp};
 use config::{REGISTERS, STAGES, works};
 use source::KvSource;
@@ -63,13 +62,10 @@ fn run<S: KvSource>(source: S) {
     let warp = warp::index();
     if warp < 4 {
         cta::release_registers::<{ REGISTERS[0] }>();
-        let is_early = producer::HAS_EARLY_WARP && warp == STAGES - 1;
-        if is_early || warp == STAGES {
-            producer::scheduler(source, ThisWarp { is_early });
-            warp::sync();
-        }
         if warp < STAGES {
             producer::run(source, warp);
+        } else if warp == 3 {
+            producer::scheduler(source);
         }
     } else {
         cta::claim_registers::<{ REGISTERS[1] }>();

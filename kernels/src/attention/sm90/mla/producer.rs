@@ -11,38 +11,25 @@ use fmha_params::pipeline::Work;
 use super::config::{QK_DIM, STAGES, blocks_of, release, works};
 use super::source::KvSource;
 use super::stage::{Filler, Side};
-use crate::kv::prefetch;
-use crate::kv::tma::{prefetch_queries, query_box};
+use crate::kv::tma::query_box;
 use crate::pipeline::scheduler::ThisWarp;
 use crate::ptx::tma::{Map, Reuse};
 use crate::ptx::{pdl, warp};
 
-/// Whether the last loader, which has no item yet, first does the [PDL prefetch](prefetch). That also brings the
-/// scheduler's code into the instruction cache.
-pub const HAS_EARLY_WARP: bool = cfg!(all(family = "sm90_mla", not(converted)));
-
 /// The scheduler warp's whole role. It may publish the first tile while earlier kernels still run, so a loader waits
 /// for those before each item. The other roles wait for the loaders.
-pub fn scheduler(source: impl KvSource, this: ThisWarp) {
+pub fn scheduler(source: impl KvSource) {
     // Every instruction before the first copy counts, and a plain decode needs a fraction of the others'.
     match source.as_plain_decode() {
-        Some(call) => schedule(source, &call, this),
-        None => schedule(source, source.call(), this),
+        Some(call) => schedule(source, &call),
+        None => schedule(source, source.call()),
     }
 }
 
-fn schedule(source: impl KvSource, call: &impl AttentionCall, this: ThisWarp) {
-    let (args, maps) = (source.args(), source.maps());
-    if this.is_early && args.schedule.is_planned {
-        return;
-    }
-    let (mut scheduler, mut works) = (this.start_soon(call, KEYS), works().producer());
+fn schedule(source: impl KvSource, call: &impl AttentionCall) {
+    let (mut scheduler, mut works) = (ThisWarp::ON_TIME.start_soon(call, KEYS), works().producer());
     loop {
-        let work = this.next_soon(&mut scheduler, call);
-        if this.is_early {
-            prefetch::prefetch_keys(maps, args, &work);
-            return prefetch_queries(maps, args, &work, 1, QK_DIM / 64);
-        }
+        let work = ThisWarp::ON_TIME.next_soon(&mut scheduler, call);
         let slot = works.publish(work);
         warp::sync();
         source.prefetch_lists(&slot.read());
@@ -56,7 +43,8 @@ fn schedule(source: impl KvSource, call: &impl AttentionCall, this: ThisWarp) {
 /// The whole role of the loader of `stage`.
 pub fn run(source: impl KvSource, stage: u32) {
     let (mut works, mut filler, mut item) = (works().consumer(), Filler::new(stage), stage);
-    Map::new(if stage == 0 || !HAS_EARLY_WARP { &source.maps().q } else { &source.maps().k.run }).warm();
+    // The second loader starts with keys.
+    Map::new(if stage == 1 && cfg!(family = "sm90_mla") { &source.maps().k.run } else { &source.maps().q }).warm();
     loop {
         let work = works.wait();
         let blocks = blocks_of(work.buffer);
