@@ -93,7 +93,7 @@ def test_an_fp8_q_asks_for_fp8_products():
     codes = [x.to(torch.float8_e4m3fn) for x in qkv(heads=2, kv_heads=2)]
     scales = {f"{name}_scale": floats(2).abs() + 0.5 for name in "qkv"}
     out = fmha.attention(*codes, **scales)
-    right = expected(*(x.double() * scale[:, None] for x, scale in zip(codes, scales.values(), strict=True)))
+    right, _ = expected(*(x.double() * scale[:, None] for x, scale in zip(codes, scales.values(), strict=True)))
     assert out.dtype == torch.bfloat16
     assert worst_row(out, right) <= TOLERANCE[torch.float8_e4m3fn]
     with pytest.raises(ValueError, match="q_scale"):
