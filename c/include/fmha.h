@@ -95,6 +95,22 @@
 
 #define FMHA_SINK_BIAS_SHARED 2
 
+// The shape of `alibi_slopes`: none, `[heads]` or `[batch, heads]`.
+#define FMHA_ALIBI_NONE 0
+
+#define FMHA_ALIBI_PER_HEAD 1
+
+#define FMHA_ALIBI_PER_SEQUENCE 2
+
+// The type of `bias`: none, that of `q`, f32, or a byte that hides its key if it is 0.
+#define FMHA_BIAS_NONE 0
+
+#define FMHA_BIAS_LIKE_Q 1
+
+#define FMHA_BIAS_F32 2
+
+#define FMHA_BIAS_BOOL 3
+
 // How `FmhaNormRope` quantises rows of 128 channels: not at all, as an index key of 132 bytes, or first as one of 68.
 #define FMHA_QUANTISE_NONE 0
 
@@ -215,6 +231,17 @@ typedef struct FmhaAttention {
     bool k_rope;
     // With `FMHA_KEYS_PAGE_LISTS`: the entries of `page_indices`.
     size_t page_indices;
+    // A query sees only the keys in its own chunk of this many.
+    size_t chunk;
+    // Whether there are `key_ranges`: `[batch, q_len, 2]`, or `[q_total, 2]`.
+    bool key_ranges;
+    // An `FMHA_ALIBI_`.
+    uint32_t alibi_slopes;
+    // An `FMHA_BIAS_`. The tensor is `[batch, heads, q_len, bias_keys]`, or `[heads, q_total, bias_keys]`. A stride of 0
+    // broadcasts any dimension but the last.
+    uint32_t bias;
+    // Its columns, or 0 for the keys that a sequence has room for. Ragged and paged keys past them are hidden.
+    size_t bias_keys;
 } FmhaAttention;
 
 // Combines `partial_out` [parts, tokens, heads, v_dim] by `partial_lse` into `out` and, optionally, `lse`.
