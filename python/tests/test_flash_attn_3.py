@@ -74,7 +74,7 @@ def test_qv_with_a_cache_and_with_unused_queries(v_dim):
     q, k, v, qv = normal(1, 3, 2, 64), normal(1, 8, 1, 64), normal(1, 8, 1, v_dim), normal(1, 3, 2, v_dim)
     due = expected(torch.cat([q, qv], -1), torch.cat([k, v], -1), v)
     check(fa3.flash_attn_with_kvcache(q, k, v, qv=qv), due)
-    check(fa3.flash_attn_varlen_func(q, k, v, None, None, 3, 8, seqused_q=ints([2]), qv=qv)[:, :2], due[:, :2])
+    check(fa3.flash_attn_varlen_func(q, k, v, None, None, 3, 8, seqused_q=ints([2]), qv=qv)[:, :2], [due[0][:, :2]])
 
 
 @pytest.mark.parametrize(("ragged_q", "ragged_k"), list(itertools.product([True, False], repeat=2)))

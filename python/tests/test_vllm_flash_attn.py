@@ -52,7 +52,10 @@ def test_descales_of_each_ragged_sequence():
 def test_alibi():
     q, (_, k, v), slopes = normal(4, 4, 64), qkv(keys=16), floats(4).abs()
     bias = alibi_bias(slopes, 3, 16)
-    check(step(q, k, v, None, alibi_slopes=slopes)[None, 1:], expected(q[None, 1:], k[1:], v[1:], band(3, 16, 8, 0), bias=bias))
+    check(
+        step(q, k, v, None, alibi_slopes=slopes)[None, 1:],
+        expected(q[None, 1:], k[1:], v[1:], band(3, 16, 8, 0), bias=bias),
+    )
 
 
 def test_mla_decode():

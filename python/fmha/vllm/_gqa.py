@@ -112,7 +112,13 @@ class FmhaImpl(AttentionImpl[FmhaMetadata]):
         if (step := attn_metadata) is None:
             # vLLM is measuring the model's memory, and has no cache yet.
             return output.zero_()
-        options = self._options | {"alibi_slopes": self.alibi_slopes}
+        options = self._options | {
+            "alibi_slopes": self.alibi_slopes,
+            "cu_seqlens_q": step.query_start_loc,
+            "max_seqlen_q": step.max_query_len,
+            "schedule": step.schedules.of(self, self._kind),
+            "out": output,
+        }
         if self.sinks is not None:
             options["sink"] = self.sinks.float()
         if not self._has_cache:
@@ -125,11 +131,7 @@ class FmhaImpl(AttentionImpl[FmhaMetadata]):
                 scales = torch.stack([scale.expand(self.num_kv_heads) for scale in (layer._k_scale, layer._v_scale)])
                 options["k_scale"], options["v_scale"] = scales.unbind()
             key, value = self._pages(kv_cache)
-        attention(
-            query, key, value, out=output, cu_seqlens_q=step.query_start_loc, max_seqlen_q=step.max_query_len,
-            schedule=step.schedules.of(self, self._kind), **options,
-        )  # fmt: skip
-        return output
+        return attention(query, key, value, **options)
 
     def _pages(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """Views of K and V in `[pages, kv_heads, page_size, 2 * dim]`."""
@@ -155,7 +157,9 @@ class FmhaBackend(Capabilities):
         return head_size % 8 == 0 and head_size <= 512
 
     @classmethod
-    def supports_combination(cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any) -> str | None:
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any
+    ) -> str | None:
         return "an FP8 head must be a multiple of 16" if kv_cache_dtype in FP8_CACHES and head_size % 16 else None
 
     @classmethod

@@ -20,6 +20,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 from .._attention import attention
 from .._devices import load_kernels
+from .._types import AttentionKeywords
 from ..compat._conventions import refuse
 from ._common import FP8_CACHES, Capabilities, Schedules
 
@@ -101,20 +102,22 @@ class FmhaMLAPrefill(MLAPrefillBackend):
     ) -> Tensor | tuple[Tensor, Tensor]:
         refuse(output_scale=output_scale is not None)
         step = self._prefill_metadata
-        options = {"causal": True, "cu_seqlens_k": step.query_start_loc, "max_seqlen_k": step.max_query_len, "out": out}
-        return self._attend(q, k, v, return_softmax_lse, **options)
+        keys: AttentionKeywords = {"cu_seqlens_k": step.query_start_loc, "max_seqlen_k": step.max_query_len}
+        return self._attend(q, k, v, return_softmax_lse, keys | {"causal": True, "out": out})
 
     def run_prefill_context_chunk(self, chunk_idx: int, q: Tensor, k: Tensor, v: Tensor) -> Any:
         chunks = self._prefill_metadata.chunked_context
         starts, longest = chunks.cu_seq_lens[chunk_idx], chunks.max_seq_lens[chunk_idx]
-        return self._attend(q, k, v, True, cu_seqlens_k=starts, max_seqlen_k=longest)
+        return self._attend(q, k, v, True, {"cu_seqlens_k": starts, "max_seqlen_k": longest})
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, **keys: Any) -> Tensor | tuple[Tensor, Tensor]:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, options: AttentionKeywords
+    ) -> Tensor | tuple[Tensor, Tensor]:
         step = self._prefill_metadata
-        options = {"scale": self.scale, "cu_seqlens_q": step.query_start_loc, "max_seqlen_q": step.max_query_len}
+        options |= {"scale": self.scale, "cu_seqlens_q": step.query_start_loc, "max_seqlen_q": step.max_query_len}
         if not with_lse:
-            return attention(q, k, v, **options, **keys)
-        out, lse = attention(q, k, v, return_lse=True, **options, **keys)
+            return attention(q, k, v, **options)
+        out, lse = attention(q, k, v, return_lse=True, **options)
         return out, lse.T.contiguous()
 
 

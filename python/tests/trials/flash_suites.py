@@ -1,6 +1,6 @@
 """Runs a seeded sample of FlashAttention's own forward tests on `fmha.compat`, and counts the outcomes.
 
-Their grids have about a million cases, so it draws from each test in turn until the time is up. It fails if a case does.
+Their grids have 700,000 cases, so it draws from each test in turn until the time is up. It fails if a case does.
 """
 
 import argparse
@@ -123,7 +123,9 @@ def work(options, deadline, worker):
     torch.set_num_threads(1)
     modules = suites(options.upstream, options.fork)
     samples = [sample(suite, getattr(modules[suite], name), options.seed) for suite in TESTS for name in TESTS[suite]]
-    cases = [case for turn in itertools.zip_longest(*(it[worker :: options.workers] for it in samples)) for case in turn]
+    cases = [
+        case for turn in itertools.zip_longest(*(it[worker :: options.workers] for it in samples)) for case in turn
+    ]
     return [
         (suite, test.__name__, size, *outcome(test, arguments_of(test, number)))
         for suite, test, size, number in itertools.takewhile(lambda _: time.time() < deadline, filter(None, cases))

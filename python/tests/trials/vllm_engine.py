@@ -214,7 +214,8 @@ def agrees(name, stock, ours):
         f"{name}: {'agrees' if is_right else 'DIFFERS'}. {len(stock) - len(gaps)} of {len(stock)} answers are equal;"
         f" the others part at gaps of {sorted(round(gap, 3) for gap in gaps)} nats. Before that, {len(errors)} tokens'"
         f" log-probabilities differ by {statistics.fmean(errors or [math.nan]):.4f} on average,"
-        f" and {max(errors, default=math.nan):.3f} at most. {len({t for steps in stock for t, _ in steps})} tokens occur."
+        f" and {max(errors, default=math.nan):.3f} at most."
+        f" {len({token for steps in stock for token, _ in steps})} different tokens occur."
     )
     return is_right
 
