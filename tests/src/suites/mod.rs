@@ -13,6 +13,7 @@ mod exact;
 mod faults;
 mod foreign;
 mod founding;
+mod fp8_products;
 mod graphs;
 mod harness;
 mod hostile;
@@ -29,6 +30,7 @@ mod padding;
 mod page_lists;
 mod precision;
 mod random;
+mod repack;
 mod reuse_schedule;
 mod sparse;
 mod stress;
@@ -50,6 +52,8 @@ const SUITES: &[(&str, Register)] = &[
     ("precision", precision::register),
     ("values", values::register),
     ("converted", converted::register),
+    ("fp8_products", fp8_products::register),
+    ("repack", repack::register),
     ("decode", decode::register),
     ("modifiers", modifiers::register),
     ("limits", limits::register),

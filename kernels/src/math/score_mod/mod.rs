@@ -10,7 +10,7 @@ use fmha_params::attention::{Args, AttentionCall, Source, Tiling};
 
 use super::coords::Coords;
 use super::fragment::Fragment;
-use super::per_head;
+use super::head_scale;
 
 /// Whether this kernel is one of the few with long code for the modifiers. It runs only calls that have one, and
 /// those have neither a scale of K nor a `sink_bias`.
@@ -30,7 +30,7 @@ pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: us
 ) {
     let score_mod = &args.score_mod;
     let may_have_scale = C::HAS_POSITIONS && !IS_SPECIALISED;
-    let key_scale = if may_have_scale { per_head::load(score_mod.key_scale, at().work.kv_head, 1.0) } else { 1.0 };
+    let key_scale = if may_have_scale { head_scale::load(args, at().work.kv_head) } else { 1.0 };
     let [has_alibi, has_bias] = [score_mod.alibi.is_active(), score_mod.bias.is_active()].map(|has| ADDS_BIAS && has);
     // A bias that comes alone applies the scale as it is added.
     let (scale, mut factor) = (score_mod.scale * key_scale, 1.0);

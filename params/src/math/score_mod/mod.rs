@@ -19,8 +19,8 @@ use crate::tensor::PerHead;
 pub struct ScoreMod {
     /// Multiplies the dot product.
     pub scale: f32,
-    /// So does this, for FP8 keys: one value for each KV head.
-    pub key_scale: PerHead,
+    /// So does this, for FP8 keys: one value for each KV head. With FP8 products it is Q's scale, and K's joins it.
+    pub head_scale: PerHead,
     pub softcap: Softcap,
     pub sink_bias: SinkBias,
     pub alibi: Alibi,
@@ -30,7 +30,7 @@ pub struct ScoreMod {
 impl ScoreMod {
     /// Whether it needs a pass over the scores. A plain scale does not: it rides on a multiplication of the softmax.
     pub fn is_active(&self) -> bool {
-        let has_plain_scale = (1e-12..1e12).contains(&self.scale) && !self.key_scale.exists();
+        let has_plain_scale = (1e-12..1e12).contains(&self.scale) && !self.head_scale.exists();
         let adds = self.sink_bias.is_active() || self.alibi.is_active() || self.bias.is_active();
         !has_plain_scale || self.softcap.is_active() || adds
     }
