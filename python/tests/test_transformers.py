@@ -1,7 +1,6 @@
 """`attn_implementation="fmha"` against the stock attention, on small random models."""
 
 import copy
-import itertools
 import random
 import re
 from types import SimpleNamespace
@@ -9,14 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import fmha
-from support import DEVICE, ON_GPU, check, compiled, expected, normal
+from support import DEVICE, ON_GPU, band, check, compiled, expected, floats, needs_gpu, normal
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("fmha.transformers")
 
 from transformers import masking_utils  # noqa: E402
 
+from fmha.transformers import _layer, _modifiers  # noqa: E402
 from model_sweep import compare, configs  # noqa: E402
 from model_sweep.compare import Verdict  # noqa: E402
 
@@ -33,12 +32,14 @@ MASKS = {
     "none": [[1] * 12] * 2,
     "left": [[1] * 12, [0] * 5 + [1] * 7],
     "right": [[1] * 7 + [0] * 5, [1] * 12],
+    "middle": [[1] * 3 + [0] * 2 + [1] * 7, [0] + [1] * 7 + [0] * 2 + [1] * 2],
 }
 CONFIGS = {
     "llama": DECODER,
     "mistral": DECODER | {"sliding_window": 4},
     "gemma2": DECODER | {"sliding_window": 4, "attn_logit_softcapping": 0.5},
     "gpt_oss": DECODER | {"sliding_window": 4, "num_local_experts": 1, "num_experts_per_tok": 1},
+    "llama4_text": DECODER | {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 64},
     "bert": SIZES | {"initializer_range": 0.1},
 }
 
@@ -68,6 +69,8 @@ def seeing(kind, padding):
     kept = torch.tensor(MASKS[padding], device=DEVICE)
     if kind == "bert":
         return torch.ones_like(kept, dtype=torch.bool)
+    if kind == "llama4_text":
+        return kept.bool()
     window = CONFIGS[kind].get("sliding_window", 12)
     return torch.nn.functional.pad(kept, (window - 1, 0)).unfold(1, window, 1).bool().any(-1)
 
@@ -87,13 +90,22 @@ def test_decoding_past_the_window(cache):
     assert_agree(*with_both(model, lambda: model.generate(**batch, **options).logits))
 
 
-def test_other_masks_are_refused():
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_packed_sequences_give_what_each_does_alone(kind):
+    model, tokens = make(kind), inputs("none")["input_ids"]
+    positions = torch.tensor([[*range(7), *range(5)]], device=DEVICE)
+    alone = torch.cat([model(part).last_hidden_state for part in tokens.split([7, 5], 1)], 1)
+    assert_agree(model(tokens, position_ids=positions, use_cache=False).last_hidden_state, alone)
+
+
+def test_a_prepared_mask():
     model, tokens = make("llama"), inputs("none")["input_ids"]
-    with pytest.raises(NotImplementedError, match="prepared mask"):
-        model(tokens, attention_mask=torch.zeros(2, 1, 12, 12, device=DEVICE))
-    two_sequences_a_row = torch.arange(6, device=DEVICE).repeat(2, 2)
-    with pytest.raises(NotImplementedError, match="this mask"):
-        model(tokens, position_ids=two_sequences_a_row, use_cache=False)
+    seen = (floats(2, 1, 12, 12) > 0) | band(12, 12, 0, 0)
+    added = torch.zeros_like(seen, dtype=torch.float16).masked_fill(~seen, torch.finfo(torch.float16).min)
+    of_bools = model(tokens, attention_mask=seen).last_hidden_state
+    ours, stock = with_both(model, lambda: model(tokens, attention_mask=added).last_hidden_state)
+    assert_agree(ours, stock)
+    assert_agree(of_bools, stock)
 
 
 def test_an_f32_model_runs_under_autocast():
@@ -116,7 +128,18 @@ PATTERNS = {
         "local_size": size,
         "allow_is_bidirectional_skip": False,
     },
+    "spans": lambda size: {
+        "mask_function": masking_utils.or_masks(
+            masking_utils.causal_mask_function, lambda _, __, q, k: (q // size == k // size) & (q // size % 2 == 1)
+        )
+    },
+    "stripes": lambda size: {"mask_function": lambda _, __, q, k: (q - k) % size == 0},
 }
+
+
+def chunks(size, kept):
+    origins = (kept.cumsum(1) == 0).sum(1)
+    return {"mask_function": masking_utils.chunked_causal_mask_function(size, origins), "local_size": size}
 
 
 def check_mask(arguments, kept):
@@ -127,24 +150,25 @@ def check_mask(arguments, kept):
     check(out, expected(q, k, v, visible))
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_every_query_sees_its_keys(pattern):
-    """Any padding at the ends, and in the middle where there is no window to cross it; any place in a cache."""
+@pytest.mark.parametrize("pattern", [*PATTERNS, "chunks"])
+def test_every_query_sees_its_keys(pattern, monkeypatch):
+    """With any padding, and at any place in a cache."""
+    monkeypatch.setattr(_modifiers, "SLAB", 200)
     draw = random.Random(0)
     for _ in range(25):
-        keys, skipped = draw.choice([1, 5, 12, 19]), draw.choice([0, 0, 3])
+        keys, skipped, size = draw.choice([1, 5, 12, 19]), draw.choice([0, 0, 3]), draw.choice([1, 2, 4, 30])
         queries = draw.choice([1, keys, draw.randint(1, keys)])
         first = draw.choice([keys - queries, draw.randint(0, keys - queries)]) + skipped
-        arguments = PATTERNS[pattern](draw.choice([1, 2, 4, 30])) | {"q_length": queries, "kv_length": keys}
+        arguments = {"q_length": queries, "kv_length": keys}
         arguments |= {"kv_offset": skipped, "q_offset": draw.choice([first, torch.tensor(first, device=DEVICE)])}
         # A static cache is longer than its mask.
         kept = torch.ones(3, draw.choice([first + queries, skipped + keys]), dtype=torch.bool)
         for row in kept[: draw.choice([0, 3, 3, 3])]:
             row[: draw.choice([0, draw.randint(0, len(row))])] = False
             row[draw.choice([len(row), draw.randint(0, len(row))]) :] = False
-            if queries == 1 or "local_size" not in arguments:
-                row &= torch.rand(len(row)) < draw.choice([0.6, 1])
-        check_mask(arguments, kept.to(DEVICE))
+            row &= torch.rand(len(row)) < draw.choice([0.6, 1])
+        kept = kept.to(DEVICE)
+        check_mask(arguments | (chunks(size, kept) if pattern == "chunks" else PATTERNS[pattern](size)), kept)
 
 
 @pytest.mark.parametrize("pattern", ["causal", "window", "band"])
@@ -154,16 +178,29 @@ def test_padding_over_several_tiles(pattern):
     check_mask(PATTERNS[pattern](135) | {"q_length": 301, "kv_length": 301}, kept)
 
 
-@pytest.mark.parametrize("pattern", ["window", "band"])
-def test_a_window_over_any_padding_is_right_or_refused(pattern):
-    refusals = []
-    for kept in itertools.product([False, True], repeat=6):
-        try:
-            check_mask(PATTERNS[pattern](3) | {"q_length": 6, "kv_length": 6}, torch.tensor([kept], device=DEVICE))
-        except NotImplementedError as refusal:
-            refusals.append(str(refusal))
-            assert sum(is_kept for is_kept, _ in itertools.groupby(kept)) > 1
-    assert set(refusals) == {"fmha does not support a sliding window over padding in the middle of a sequence"}
+@pytest.mark.parametrize(
+    ("pattern", "padding", "keywords"),
+    [
+        ("causal", "none", "causal"),
+        ("window", "left", "window key_ranges"),
+        ("band", "right", "band key_ranges"),
+        ("causal", "middle", "causal key_ranges bias"),
+        ("chunks", "none", "causal chunk"),
+        ("chunks", "left", "causal key_ranges"),
+        ("spans", "left", "key_ranges"),
+        ("stripes", "none", "key_ranges bias"),
+    ],
+)
+def test_a_mask_takes_the_cheapest_modifiers_and_no_copy(pattern, padding, keywords, monkeypatch):
+    kept, calls = inputs(padding)["attention_mask"].bool(), []
+    arguments = chunks(4, kept) if pattern == "chunks" else PATTERNS[pattern](4)
+    mask = CREATE_MASK(batch_size=2, q_length=12, kv_length=12, attention_mask=kept, device=DEVICE, **arguments)
+    monkeypatch.setattr(_layer, "attention", lambda *tensors, **options: calls.append((tensors, options)))
+    given = normal(3, 2, 2, 12, 16).unbind()
+    ATTEND(None, *given, mask)
+    [(tensors, options)] = calls
+    assert {name for name, it in options.items() if it is not None} == set(keywords.split())
+    assert [it.data_ptr() for it in tensors] == [it.data_ptr() for it in given]
 
 
 def layer(queries=4, keys=4, dim=16, v_dim=16):
@@ -174,7 +211,7 @@ def causal_mask():
     return CREATE_MASK(batch_size=1, q_length=4, kv_length=4, device=DEVICE)
 
 
-@pytest.mark.parametrize("name", ["block_indices", "indices", "position_bias", "cu_seq_lens_q", "not_yet_invented"])
+@pytest.mark.parametrize("name", ["block_indices", "indices", "cu_seq_lens_q", "not_yet_invented"])
 def test_keywords_are_refused_by_name(name):
     ATTEND(None, *layer(), causal_mask(), **{name: None}, use_cache=True)
     with pytest.raises(NotImplementedError, match=f"`{name}`"):
@@ -204,49 +241,68 @@ def test_a_bidirectional_mask_serves_any_queries():
     check(ATTEND(None, q, k, v, mask)[0], expected(*(it.transpose(1, 2) for it in (q, k, v)), kept))
 
 
-def test_heads_are_refused_where_the_library_has_none():
-    for dim, v_dim in [
-        (8, 8),
-        (12, 12),
-        (96, 64),
-        (192, 128),
-        (256, 256),
-        (320, 320),
-        (512, 512),
-        (520, 520),
-        (576, 512),
-        (576, 576),
-    ]:
-        tensors = layer(1, 1, dim, v_dim)
-        try:
-            out = fmha.attention(*(tensor.transpose(1, 2) for tensor in tensors))
-        except ValueError:
-            with pytest.raises(NotImplementedError, match=f"heads of {dim} channels"):
-                ATTEND(None, *tensors, None)
-        else:
-            assert torch.equal(ATTEND(None, *tensors, None)[0], out)
+@pytest.mark.parametrize(("dim", "v_dim"), [(4, 4), (82, 82), (96, 64), (32, 64), (192, 128), (320, 320), (576, 512)])
+def test_heads_of_any_width(dim, v_dim):
+    tensors = layer(2, 3, dim, v_dim)
+    check(ATTEND(None, *tensors, None)[0], expected(*(it.transpose(1, 2) for it in tensors)))
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(520, 520), (576, 576)])
+def test_wider_heads_are_refused(dim, v_dim):
+    with pytest.raises(NotImplementedError, match=f"heads of {dim} channels"):
+        ATTEND(None, *layer(1, 1, dim, v_dim), None)
+
+
+@pytest.mark.parametrize("prepare", [lambda mask: mask, lambda mask: mask == 0, lambda mask: mask.clone()])
+def test_a_position_bias_joins_any_mask(prepare):
+    tensors, bias = layer(), normal(1, 4, 4, 2).permute(0, 3, 1, 2)
+    reference = expected(*(it.transpose(1, 2) for it in tensors), band(4, 4, right=0), bias=bias.transpose(1, 2))
+    check(ATTEND(None, *tensors, prepare(causal_mask()), position_bias=bias)[0], reference)
+
+
+def test_a_sink_for_each_row():
+    tensors, sinks = layer(), floats(1, 2, 4, 1)
+    reference = expected(*(it.transpose(1, 2) for it in tensors), sink=sinks[..., 0].transpose(1, 2))
+    check(ATTEND(None, *tensors, None, sinks=sinks)[0], reference)
+
+
+@pytest.mark.parametrize("mask", [torch.ones(1, 4), torch.ones(1, 1, 4, 4, dtype=torch.long), object()])
+def test_other_prepared_masks_are_refused(mask):
+    with pytest.raises(NotImplementedError, match="prepared mask"):
+        ATTEND(None, *layer(), mask)
 
 
 USES = [
-    lambda mask: mask.dtype,
     lambda mask: mask.bool(),
+    lambda mask: mask.to(torch.float64),
     lambda mask: mask[:, 0],
     lambda mask: mask == 0,
-    lambda mask: ~mask,
+    lambda mask: mask.size(),
     len,
     lambda mask: 1.0 - mask,
-    lambda mask: torch.zeros(4) + mask,
-    lambda mask: torch.zeros(4).masked_fill(mask.to(torch.bool), 1),
-    lambda mask: torch.cat([mask, torch.zeros(4)]),
-    lambda mask: torch.nn.functional.pad(mask, (0, 1)),
-    lambda mask: torch.nn.functional.scaled_dot_product_attention(*layer(), attn_mask=mask),
+    lambda mask: torch.ones(4, device=DEVICE) + mask,
+    lambda mask: torch.cat([mask, mask]),
+    lambda mask: torch.nn.functional.pad(input=mask, pad=(0, 1)),
 ]
 
 
 @pytest.mark.parametrize("use", USES)
-def test_a_use_of_the_mask_as_a_tensor_is_refused(use):
-    with pytest.raises(NotImplementedError, match="attention mask itself"):
-        use(causal_mask())
+def test_a_model_that_reads_the_mask_gets_that_of_eager_attention(use):
+    stock = masking_utils.eager_mask(batch_size=1, q_length=4, kv_length=4, device=DEVICE)
+    torch.testing.assert_close(use(causal_mask()), use(stock), atol=0, rtol=0)
+
+
+def test_a_write_to_the_mask_counts():
+    tensors, mask, seen = layer(), causal_mask(), band(4, 4, right=0)
+    mask[..., 3], seen[:, 3] = 0, True
+    check(ATTEND(None, *tensors, mask)[0], expected(*(it.transpose(1, 2) for it in tensors), seen))
+
+
+def test_a_model_with_its_own_attention_says_so():
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.AutoModel.from_config(config, attn_implementation="fmha").to(DEVICE)
+    with pytest.warns(UserWarning, match="BloomConfig keep their own attention"):
+        model(**inputs("left"))
 
 
 def test_the_mask_can_be_moved_and_copied():
@@ -259,7 +315,7 @@ def test_the_mask_can_be_moved_and_copied():
 # torch.compile
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "llama4_text", "bert"])
 def test_one_graph_serves_every_padding(kind):
     model = make(kind, layers=1)
     graph = compiled(model)
@@ -275,13 +331,47 @@ def test_a_window_compiles_with_no_mask(use_cache, dynamic):
     assert_agree(ours.last_hidden_state, model(tokens).last_hidden_state)
 
 
-def test_a_graph_refuses_by_the_values_that_it_meets():
+def test_one_graph_serves_every_packing():
     model, tokens = make("llama", layers=1), inputs("none")["input_ids"]
-    graph, positions = compiled(model), torch.arange(12, device=DEVICE).repeat(2, 1)
-    ours = graph(tokens, position_ids=positions, use_cache=False)
-    assert_agree(ours.last_hidden_state, model(tokens).last_hidden_state)
-    with pytest.raises(NotImplementedError, match="this mask"):
-        graph(tokens, position_ids=positions % 6, use_cache=False)
+    graph = compiled(model)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (12, 5):
+            options = {"position_ids": torch.arange(12, device=DEVICE).repeat(2, 1) % length, "use_cache": False}
+            assert_agree(graph(tokens, **options).last_hidden_state, model(tokens, **options).last_hidden_state)
+
+
+def test_a_prepared_mask_and_a_position_bias_compile():
+    def attend(q, k, v, mask, bias):
+        return ATTEND(None, q, k, v, mask, position_bias=bias)[0]
+
+    arguments = *layer(), floats(1, 1, 4, 4) > 0, normal(1, 2, 4, 4)
+    assert torch.equal(compiled(attend)(*arguments), attend(*arguments))
+
+
+def test_a_mask_that_the_model_reads_compiles():
+    def attend(q, k, v):
+        return ATTEND(None, q, k, v, torch.ones(4, device=DEVICE) + causal_mask()[:, :, :4])[0]
+
+    tensors = layer()
+    assert torch.equal(compiled(attend)(*tensors), attend(*tensors))
+
+
+@needs_gpu
+@pytest.mark.parametrize("pattern", ["window", "spans"])
+def test_a_cuda_graph_serves_every_padding(pattern):
+    tensors, kept = normal(3, 2, 2, 12, 16).unbind(), inputs("middle")["attention_mask"].bool()
+
+    def attend():
+        sizes = {"batch_size": 2, "q_length": 12, "kv_length": 12}
+        return ATTEND(None, *tensors, CREATE_MASK(**sizes, attention_mask=kept, device=DEVICE, **PATTERNS[pattern](4)))
+
+    attend()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, _ = attend()
+    for padding in MASKS:
+        kept.copy_(inputs(padding)["attention_mask"])
+        graph.replay()
+        assert_agree(out, attend()[0])
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])
@@ -301,13 +391,9 @@ def test_one_graph_serves_every_step_over_a_static_cache(padding):
 
 # A sample of `cargo xtask transformers`.
 
-SAMPLE = dict.fromkeys(["bart", "modernbert", "qwen2_vl"], (Verdict.AGREES, "")) | {
-    "bloom": (Verdict.REFUSED, "attention mask itself"),
-    "mpt": (Verdict.REFUSED, "attention mask itself"),
-    "doge": (Verdict.REFUSED, "attention mask itself"),
-    "deepseek_v4": (Verdict.REFUSED, "attention mask itself|changes its keys"),
+SAMPLE = dict.fromkeys(["bart", "modernbert", "qwen2_vl", "t5", "gemma3", "doge"], (Verdict.AGREES, "")) | {
+    "bloom": (Verdict.UNUSED, ""),
     "minimax_m3_vl_text": (Verdict.REFUSED, "`block_indices`"),
-    "t5": (Verdict.REFUSED, "`position_bias`"),
 }
 
 

@@ -1,7 +1,7 @@
 """Importing this module gives transformers `attn_implementation="fmha"`.
 
-It serves causal, bidirectional and sliding-window layers, padded batches, softcaps and sinks. A model that asks for
-anything else gets a `NotImplementedError`.
+It serves any mask, with position biases, softcaps and sinks. A model that asks for anything else gets a
+`NotImplementedError`.
 """
 
 from transformers import AttentionInterface, AttentionMaskInterface

@@ -1,13 +1,18 @@
 """The function that a model's attention layers call."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers import masking_utils
 
+from .._attention import attention
+from .._types import AttentionKeywords
 from ..compat._conventions import refuse
-from ._mask import Mask
-from ._plans import Band, Call, Plan, Scores
+from . import _modifiers
+from ._mask import Mask, Sizes
+from ._patterns import Band
 
 # Models pass on to their layers whatever they were called with. These keywords have done their work before attention,
 # or do it afterwards. Any other may change the function, and is refused.
@@ -24,6 +29,9 @@ HARMLESS = frozenset({
     "max_length_q", "max_length_k", "max_seqlen", "deterministic",
 })  # fmt: skip
 
+# Sparse layers name their keys by these. Releases that have this function put the same choice into a prepared mask.
+SELECTIONS = ("indices", "block_indices") if hasattr(masking_utils, "build_attention_mask_from_topk") else ()
+
 
 def attend(
     module: torch.nn.Module,
@@ -38,49 +46,114 @@ def attend(
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     output_attentions: bool | None = None,
+    position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[batch, heads, tokens, dim]`, and returns `[batch, tokens, heads, dim]` and no weights."""
+    """Takes `[batch, heads, tokens, dim]`, and returns `[batch, tokens, heads, dim]` and no weights.
+
+    `s_aux` is a sink for each head, and `sinks` one for each row: `[batch, heads, tokens, 1]`.
+    """
     refuse(dropout=dropout != 0, output_attentions=bool(output_attentions))
-    refuse(**{name: given is not None for name, given in others.items() if name not in HARMLESS})
-    _require_widths(query.shape[-1], value.shape[-1])
+    refuse(sinks=sinks is not None and (sinks.dim() != 4 or s_aux is not None))
+    served = SELECTIONS if isinstance(attention_mask, Tensor) else ()
+    refuse(**{name: it is not None for name, it in others.items() if name not in HARMLESS and name not in served})
+    dim, v_dim = query.shape[-1], value.shape[-1]
+    width, v_width = _widths(dim, v_dim)
     # A batch of 1, as of learned queries, is broadcast.
     batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]
-    q, k, v = (_operand(tensor, batch) for tensor in (query, key, value))
-    scores = Scores(scaling, softcap, None if s_aux is None else s_aux.float())
+    q, k, v = _operand(query, batch, width), _operand(key, batch, width), _operand(value, batch, v_width)
+
     if attention_mask is None:
-        return _unmasked(module, q.shape[1], is_causal, sliding_window).run(q, k, v, scores), None
-    if not isinstance(attention_mask, Mask):
-        raise NotImplementedError(
-            "fmha does not support a prepared mask, whether the model or its caller made it: only a 2D attention_mask"
-        )
-    # Beside a mask, eager attention ignores `is_causal` and `sliding_window` too.
-    return attention_mask.plan_for(batch, q.shape[1], k.shape[1]).run(q, k, v, scores), None
+        keywords = _unmasked(module, q.shape[1], is_causal, sliding_window)
+    else:
+        # Beside a mask, eager attention ignores `is_causal` and `sliding_window` too.
+        keywords = _masked(attention_mask, q, k.shape[1])
+    if (ranges := keywords.get("key_ranges")) is not None:
+        keywords["key_ranges"] = ranges.expand(batch, q.shape[1], 2)
+    keywords["bias"] = _bias(keywords.get("bias"), position_bias, q.dtype)
+    keywords["scale"] = dim**-0.5 if scaling is None and width != dim else scaling
+    keywords["softcap"], keywords["sink"] = softcap, None if s_aux is None else s_aux.float()
+
+    if sinks is None:
+        out = attention(q, k, v, **keywords)
+    else:
+        out, lse = attention(q, k, v, return_lse=True, **keywords)
+        out = (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid().nan_to_num(0)).to(out.dtype)
+    return out if v_width == v_dim else out[..., :v_dim].contiguous(), None
 
 
-def _require_widths(dim: int, v_dim: int) -> None:
-    equal = dim == v_dim and dim % 8 == 0 and dim <= 512
-    if not equal and (dim, v_dim) not in ((192, 128), (576, 512)):
+def _widths(dim: int, v_dim: int) -> tuple[int, int]:
+    """The narrowest heads with a kernel that hold these."""
+    if (dim, v_dim) in ((192, 128), (576, 512)):
+        return dim, v_dim
+    width = (max(dim, v_dim) + 7) // 8 * 8
+    if width > 512:
         raise NotImplementedError(f"fmha does not support heads of {dim} channels with values of {v_dim}")
+    return width, width
 
 
-def _operand(tensor: Tensor, batch: int) -> Tensor:
-    """`[batch, tokens, heads, dim]`, copied only if the kernels cannot read it as it is."""
+def _operand(tensor: Tensor, batch: int, width: int) -> Tensor:
+    """`[batch, tokens, heads, width]`, copied only if the kernels cannot read it as it is."""
     if torch.is_autocast_enabled(tensor.device.type):
         tensor = tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    if tensor.shape[-1] != width:
+        tensor = pad(tensor, (0, width - tensor.shape[-1]))
     *outer, inner = tensor.stride()
     if inner != 1 or any(stride % 8 != 0 for stride in outer):
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return tensor.transpose(1, 2).expand(batch, -1, -1, -1)
 
 
-def _unmasked(module: torch.nn.Module, queries: int, causal: bool | None, window: int | None) -> Plan:
+def _masked(mask: object, q: Tensor, keys: int) -> AttentionKeywords:
+    if isinstance(mask, Mask) and (mask.handed_out is None or mask.sizes[2] is None):
+        keywords, sizes = mask.keywords, mask.sizes
+    else:
+        mask = mask.handed_out if isinstance(mask, Mask) else mask
+        if not isinstance(mask, Tensor) or mask.dim() != 4 or not (mask.is_floating_point() or mask.dtype == torch.bool):
+            raise NotImplementedError("fmha does not support a prepared mask other than a 4D tensor of floats or bools")
+        batch, _, queries, columns = mask.shape
+        keywords = _modifiers.of_tensor(mask)
+        sizes = (None if batch == 1 else batch, None if queries == 1 else queries, columns)
+    _require_sizes(sizes, (q.shape[0], q.shape[1], keys))
+    # The layers of a model may be on several devices.
+    moved = {name: it.to(q.device) if isinstance(it, Tensor) else it for name, it in keywords.items()}
+    return cast(AttentionKeywords, moved)
+
+
+def _require_sizes(of_mask: Sizes, of_layer: Sizes) -> None:
+    for name, own, size in zip(("batch", "queries", "keys"), of_mask, of_layer, strict=True):
+        if own is not None and size != own:
+            raise NotImplementedError(
+                f"fmha does not support a layer that changes its {name} after the mask is made: {own} to {size}"
+            )
+
+
+def _unmasked(module: torch.nn.Module, queries: int, causal: bool | None, window: int | None) -> AttentionKeywords:
     """Models that make no mask, as vision towers do, describe it in arguments and attributes."""
     causal = getattr(module, "is_causal", False) if causal is None else causal
-    refuse(sliding_window=window is not None and not causal)
+    is_stock = type(module).__module__.startswith("transformers.")
+    if not causal:
+        # Where transformers' own layers have no mask, eager attention and SDPA both see every key.
+        refuse(sliding_window=window is not None and not is_stock)
+        return {}
     # Here SDPA is causal and these models' eager attention is not. BridgeTower means the latter, and BLT the former.
-    if causal and (queries > 1 or window is not None) and type(module).__module__.startswith("transformers."):
+    if is_stock and (queries > 1 or window is not None):
         raise NotImplementedError(
             f"fmha does not support a {type(module).__name__} that is causal and is given no mask"
         )
-    return Plan((Call((Band.causal(window) if causal else Band()).keywords()),))
+    return Band.causal(window).keywords()
+
+
+def _bias(mask: Tensor | None, positions: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Both in one, of a type and layout that the kernels read."""
+    bias = mask
+    if positions is not None:
+        bias = positions[(None,) * (4 - positions.dim())]
+        if mask is not None:
+            bias = bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+    if bias is None:
+        return None
+    if bias.dtype not in (torch.bool, dtype):
+        bias = bias.float()
+    return bias if bias.stride(3) == 1 else bias.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Which keys each query sees, read from the function by which transformers defines a mask."""
+"""Recognises transformers' stock masks without their values, which take time for every pair of a query and a key."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,35 +10,76 @@ from transformers import masking_utils as masking
 from transformers.utils.import_utils import is_tracing
 
 from .._attention import UNBOUNDED
-from .._operation import NAMESPACE
-from ._plans import Band
+from .._types import AttentionKeywords
 
 
-class Visible(NamedTuple):
+class Band(NamedTuple):
+    """The query at position `p` sees the keys from `p - left` to `p + right`."""
+
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+
+    @staticmethod
+    def causal(window: int | None) -> "Band":
+        return Band(UNBOUNDED if window is None else window - 1, 0)
+
+    def is_unbounded(self) -> bool:
+        return self.left == UNBOUNDED and self.right == UNBOUNDED
+
+    def keywords(self) -> AttentionKeywords:
+        if self.right == 0:
+            return {"causal": True} if self.left == UNBOUNDED else {"window": self.left + 1}
+        return {} if self.is_unbounded() else {"band": (self.left, self.right)}
+
+
+class Pattern(NamedTuple):
     """A query sees a key if every part of this lets it."""
 
-    batch: int
-    queries: int
-    keys: int
-    device: torch.device
     band: Band
-    end: int | Tensor
-    """One past the last query's position among the keys. A static cache has more keys, and gives a tensor."""
     kept: Tensor | None
     """`[batch, keys]`: false for padding."""
-    check: Tensor | None = None
-    """In a graph, a 0 that exists once all this is found to be the model's mask. A plan must depend on it."""
+    chunk: int | None = None
+    origins: Tensor | None = None
+    """`[batch]`: the position at which each sequence's first chunk starts, after its left padding."""
 
-    def dense(self) -> Tensor:
-        """`[batch, queries, keys]`."""
-        queries = torch.arange(-self.queries, 0, device=self.device)[:, None] + self.end
-        keys = torch.arange(self.keys, device=self.device)
-        seen = torch.ones(self.batch, self.queries, self.keys, dtype=torch.bool, device=self.device)
-        if self.band.left != UNBOUNDED:
-            seen = seen & (keys >= queries - self.band.left)
-        if self.band.right != UNBOUNDED:
-            seen = seen & (keys <= queries + self.band.right)
-        return seen if self.kept is None else seen & self.kept[:, None]
+
+def recognise(
+    batch: int,
+    keys: int,
+    kv_offset: int,
+    function: Callable[..., Tensor],
+    padding: Tensor | None,
+    device: torch.device,
+    hints: dict[str, Any],
+) -> Pattern | None:
+    """`hints` are the other arguments of transformers' `sdpa_mask`."""
+    kept = None
+    if padding is not None:
+        kept = padding[:, kv_offset : kv_offset + keys].bool()
+        kept = pad(kept, (0, keys - kept.shape[1])).expand(batch, -1)
+    if function is masking.causal_mask_function:
+        return Pattern(Band.causal(None), kept)
+    if function is masking.bidirectional_mask_function:
+        return Pattern(Band(), kept)
+    if (size := hints.get("local_size")) is None:
+        return None
+
+    def is_made_by(make: Callable[..., object], skip: str, setting: str, *others: Tensor) -> bool:
+        if not torch.compiler.is_dynamo_compiling():
+            return _same(function, make(size, *others))
+        # Dynamo cannot look into a closure. transformers lets SDPA skip only a mask that nothing is laid over.
+        settings = [it for it in ("sliding_window", "attention_chunk_size") if getattr(config, it, None) == size]
+        return bool(hints.get(skip)) and settings == [setting]
+
+    config = hints.get("config")
+    if is_made_by(masking.sliding_window_causal_mask_function, "allow_is_causal_skip", "sliding_window"):
+        return Pattern(Band.causal(size), kept)
+    if is_made_by(masking.sliding_window_bidirectional_mask_function, "allow_is_bidirectional_skip", "sliding_window"):
+        return Pattern(Band(size, size), kept)
+    origins = torch.zeros(batch, dtype=torch.long, device=device) if padding is None else (padding.cumsum(1) == 0).sum(1)
+    if is_made_by(masking.chunked_causal_mask_function, "allow_is_causal_skip", "attention_chunk_size", origins):
+        return Pattern(Band.causal(None), kept, size, origins)
+    return None
 
 
 def visible_keys(
@@ -51,40 +92,12 @@ def visible_keys(
     padding: Tensor | None,
     device: torch.device,
     hints: dict[str, Any],
-) -> Visible:
-    """Guesses the band from the `hints` for SDPA, and refuses a `function` that does not bear the guess out."""
-    size = hints.get("local_size")
-    causal = function is not masking.bidirectional_mask_function and "allow_is_bidirectional_skip" not in hints
-    band = Band.causal(size) if causal else Band() if size is None else Band(size, size)
-    kept = None
-    if padding is not None:
-        kept = padding[:, kv_offset : kv_offset + keys].bool()
-        kept = pad(kept, (0, keys - kept.shape[1])).expand(batch, -1)
-    end = keys if band.is_unbounded() else q_offset + queries - kv_offset
-    visible = Visible(batch, queries, keys, device, band, end, kept)
-    if _is_stock(function, causal, size):
-        return visible
-
-    values = masking.sdpa_mask(
-        batch_size=batch, q_length=queries, kv_length=keys, q_offset=q_offset, kv_offset=kv_offset,
-        mask_function=function, attention_mask=None if padding is None else padding.bool(),
-        allow_is_causal_skip=False, use_vmap=hints.get("use_vmap", False), device=device,
-    )  # fmt: skip
-    # Inductor's range analysis fails on `==` between booleans.
-    agrees = ~(values[:, 0] ^ visible.dense()).any()
-    if is_tracing(agrees):
-        return visible._replace(check=_check(agrees))
-    _require(agrees)
-    return visible
-
-
-def _is_stock(function: Callable[..., Tensor], causal: bool, size: int | None) -> bool:
-    """Whether the function is known without its values, which take memory for every pair of a query and a key."""
-    if size is None:
-        return function is (masking.causal_mask_function if causal else masking.bidirectional_mask_function)
-    make = masking.sliding_window_causal_mask_function if causal else masking.sliding_window_bidirectional_mask_function
-    # Dynamo cannot look into a closure.
-    return not torch.compiler.is_dynamo_compiling() and _same(function, make(size))
+) -> Pattern:
+    """For a layer that takes no score modifiers: a band and padding, or a refusal."""
+    pattern = recognise(batch, keys, kv_offset, function, padding, device, hints)
+    if pattern is None or pattern.chunk is not None:
+        raise NotImplementedError("fmha does not support chunks, packed sequences or bidirectional spans in this layer")
+    return pattern
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -94,22 +107,6 @@ def _same(first: Any, second: Any) -> bool:
     if hasattr(first, "__code__") and hasattr(second, "__code__"):
         cells = [tuple(cell.cell_contents for cell in function.__closure__ or ()) for function in (first, second)]
         return first.__code__ is second.__code__ and _same(*cells)
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return not is_tracing(first) and torch.equal(first, second)
     return isinstance(first, int) and isinstance(second, int) and first == second
-
-
-def _require(agrees: Tensor) -> None:
-    if not agrees:
-        raise NotImplementedError(
-            "fmha does not support this mask, which may have chunks, packed sequences or bidirectional spans: "
-            "only causal, bidirectional and sliding-window ones"
-        )
-
-
-@torch.library.custom_op(f"{NAMESPACE}::transformers_check", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _check(agrees: Tensor) -> Tensor:
-    """Refuses while a graph runs. It has a result so that no compiler drops it."""
-    _require(agrees)
-    return agrees.new_zeros((), dtype=torch.long)
-
-
-_check.register_fake(lambda agrees: agrees.new_empty((), dtype=torch.long))
