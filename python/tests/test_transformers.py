@@ -211,7 +211,7 @@ def causal_mask():
     return CREATE_MASK(batch_size=1, q_length=4, kv_length=4, device=DEVICE)
 
 
-@pytest.mark.parametrize("name", ["block_indices", "indices", "cu_seq_lens_q", "not_yet_invented"])
+@pytest.mark.parametrize("name", ["block_indices", "indices", "sinks", "cu_seq_lens_q", "not_yet_invented"])
 def test_keywords_are_refused_by_name(name):
     ATTEND(None, *layer(), causal_mask(), **{name: None}, use_cache=True)
     with pytest.raises(NotImplementedError, match=f"`{name}`"):
@@ -258,12 +258,6 @@ def test_a_position_bias_joins_any_mask(prepare):
     tensors, bias = layer(), normal(1, 4, 4, 2).permute(0, 3, 1, 2)
     reference = expected(*(it.transpose(1, 2) for it in tensors), band(4, 4, right=0), bias=bias.transpose(1, 2))
     check(ATTEND(None, *tensors, prepare(causal_mask()), position_bias=bias)[0], reference)
-
-
-def test_a_sink_for_each_row():
-    tensors, sinks = layer(), floats(1, 2, 4, 1)
-    reference = expected(*(it.transpose(1, 2) for it in tensors), sink=sinks[..., 0].transpose(1, 2))
-    check(ATTEND(None, *tensors, None, sinks=sinks)[0], reference)
 
 
 @pytest.mark.parametrize("mask", [torch.ones(1, 4), torch.ones(1, 1, 4, 4, dtype=torch.long), object()])
@@ -346,6 +340,19 @@ def test_a_prepared_mask_and_a_position_bias_compile():
 
     arguments = *layer(), floats(1, 1, 4, 4) > 0, normal(1, 2, 4, 4)
     assert torch.equal(compiled(attend)(*arguments), attend(*arguments))
+
+
+def test_an_image_span_compiles():
+    config, tensors = make("llama", layers=1).config, layer()
+
+    def attend(spans):
+        mask = masking_utils.create_causal_mask(config, tensors[0][:, 0], None, None, block_sequence_ids=spans)
+        return ATTEND(None, *tensors, mask)[0]
+
+    seen = band(4, 4, right=0)
+    seen[1, 2] = True
+    out = compiled(attend)(torch.tensor([[-1, 0, 0, -1]], device=DEVICE))
+    check(out, expected(*(it.transpose(1, 2) for it in tensors), seen))
 
 
 def test_a_mask_that_the_model_reads_compiles():

@@ -47,15 +47,10 @@ def attend(
     sliding_window: int | None = None,
     output_attentions: bool | None = None,
     position_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[batch, heads, tokens, dim]`, and returns `[batch, tokens, heads, dim]` and no weights.
-
-    `s_aux` is a sink for each head, and `sinks` one for each row: `[batch, heads, tokens, 1]`.
-    """
+    """Takes `[batch, heads, tokens, dim]`, and returns `[batch, tokens, heads, dim]` and no weights."""
     refuse(dropout=dropout != 0, output_attentions=bool(output_attentions))
-    refuse(sinks=sinks is not None and (sinks.dim() != 4 or s_aux is not None))
     served = SELECTIONS if isinstance(attention_mask, Tensor) else ()
     refuse(**{name: it is not None for name, it in others.items() if name not in HARMLESS and name not in served})
     dim, v_dim = query.shape[-1], value.shape[-1]
@@ -74,12 +69,7 @@ def attend(
     keywords["bias"] = _bias(keywords.get("bias"), position_bias, q.dtype)
     keywords["scale"] = dim**-0.5 if scaling is None and width != dim else scaling
     keywords["softcap"], keywords["sink"] = softcap, None if s_aux is None else s_aux.float()
-
-    if sinks is None:
-        out = attention(q, k, v, **keywords)
-    else:
-        out, lse = attention(q, k, v, return_lse=True, **keywords)
-        out = (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid().nan_to_num(0)).to(out.dtype)
+    out = attention(q, k, v, **keywords)
     return out if v_width == v_dim else out[..., :v_dim].contiguous(), None
 
 

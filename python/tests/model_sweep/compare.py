@@ -137,8 +137,8 @@ def _compare(call, stock, ours):
         return _failure(crash)
 
     if not error <= TOLERANCE:
-        # A model that sorts or quantises can turn one rounding into any difference.
-        noise = _distance(_eager_result(call, stock, _rounded_otherwise), expected)
+        # A model that sorts or quantises can turn one rounding into any difference. One draw may miss a near tie.
+        noise = max(_distance(_eager_result(call, stock, _rounded_otherwise(seed)), expected) for seed in range(2, 10))
         if error <= 3 * noise:
             return Outcome(Verdict.BLIND, f"off by {error:.2g}, and eager by {noise:.2g} if it rounds otherwise")
         return Outcome(Verdict.FAILED, f"off by {error:.2g}")
@@ -161,8 +161,9 @@ def _eager_result(call, stock, change=lambda out: out):
         return _result(call, stock)
 
 
-def _rounded_otherwise(out):
-    return out * (1 + 2**-11 * torch.randn(out.shape, generator=torch.Generator().manual_seed(2)).to(out.device))
+def _rounded_otherwise(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return lambda out: out * (1 + 2**-11 * torch.randn(out.shape, generator=generator).to(out.device))
 
 
 @contextmanager
