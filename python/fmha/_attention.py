@@ -101,6 +101,7 @@ def attention(
         max_seqlen_q, max_seqlen_k: A promise that no ragged sequence, and none in a page list, is longer, which can
             choose a faster kernel.
         k_scale, v_scale: f32 `[kv_heads]`: the factors of a `float8_e4m3fn` cache.
+        q_scale: Likewise for a `float8_e4m3fn` `q` over such a cache, which asks for FP8 products and gives bf16.
         q_rope, k_rope: MLA's 64 rotary channels, beside a `q` or a `k` that has only the 512 latent ones. `dim` is then
             576. `k_rope` has the type of `k`, and goes with no `v`.
         n_comp, swa_len, sink_bias: The segmented mask, as in `fmha.dsv4`. `n_comp` selects it.
@@ -204,7 +205,8 @@ def _attend(
     blank = is_ragged and not options.get("clear_padding")
     *rows, dim = q.shape
     v_dim = v.shape[-1] if v is not None else 512 if dim == 576 else dim
-    out = _result("out", tensors, q, [*rows, v_dim], blank, torch.float32 if unnormalised else q.dtype)
+    dtype = torch.float32 if unnormalised else torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype
+    out = _result("out", tensors, q, [*rows, v_dim], blank, dtype)
     results: Result = out
     if unnormalised:
         results = Unnormalised(out, *[_result(name, tensors, q, rows, blank) for name in ("lse", "row_max", "row_sum")])

@@ -57,7 +57,7 @@ impl Kernel {
     /// What the shortest tile takes, as the next one's lengths, pages and keys come one after another.
     pub fn least_clocks(&self) -> f64 {
         match self.family {
-            Family::Sm90Decode(_) => 4000.0 + 2.0 * self.tile_clocks,
+            Family::Sm90Decode(_) => 3000.0 + 1.6 * self.tile_clocks,
             family if family.tiling().is_some() => 4900.0 + 2.1 * self.tile_clocks,
             _ => 3300.0 + self.tile_clocks,
         }
@@ -85,6 +85,15 @@ impl Kernel {
             return false;
         }
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
+        if problem.fp8_queries || self.family.has_fp8_products() {
+            // The repair kernel, which may follow `key_ranges`, reads only 16-bit queries.
+            let suits_tma = !problem.transposed_v && !has_small_runs(problem);
+            return problem.fp8_queries
+                && self.family.has_fp8_products()
+                && is_wide_enough
+                && suits_tma
+                && !problem.key_ranges;
+        }
         if let Family::Sm90Decode(_) = self.family {
             return is_wide_enough && suits_decode(problem, tiling, queries);
         }
@@ -99,7 +108,10 @@ impl Kernel {
         // Two sub-tiles leave too few threads to copy for decode.
         let suits_all_sizes = !(tiling.source == Source::Converted && tiling.subtiles > 1);
         tiling.softmax
-            && (!tiling.modifiers || (needs_bias || problem.softcap.is_some()) && problem.sink_bias.is_none())
+            && (!tiling.modifiers
+                || (needs_bias || problem.softcap.is_some())
+                    && problem.sink_bias.is_none()
+                    && !problem.has_widened_keys)
             && is_wide_enough
             && takes_source
             && takes_values
@@ -119,7 +131,7 @@ pub(super) fn why_none(problem: &Problem) -> String {
 }
 
 /// TMA takes some 33 clocks for a box of any size, so threads are faster at pages that leave it under 8 rows a box.
-fn has_small_runs(problem: &Problem) -> bool {
+pub(super) fn has_small_runs(problem: &Problem) -> bool {
     matches!(problem.keys, Keys::Paged { page_size, .. } if !page_size.is_multiple_of(8))
 }
 
@@ -152,6 +164,10 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
     if tiling.subtiles == 3 && tiling.qk_dim > 64 {
         // A third sub-tile is nearly free only where the softmax sets the pace.
         block *= if tiling.qk_dim > 96 { 1.16 } else { 1.06 };
+    }
+    if family.has_fp8_products() {
+        // Up to D 128 the softmax leaves little of their gain.
+        block *= if tiling.qk_dim > 128 { 0.75 } else { 1.0 };
     }
     if tiling.source == Source::Converted && !matches!(family, Family::Sm90Mla(_)) {
         block += keys * width / 12.0;

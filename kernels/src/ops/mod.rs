@@ -12,6 +12,8 @@ mod merge;
 mod norm_rope;
 #[cfg(family = "plan")]
 mod plan;
+#[cfg(family = "repack")]
+mod repack;
 #[cfg(family = "repair")]
 mod repair;
 #[cfg(any(family = "norm_rope", family = "compress_store"))]

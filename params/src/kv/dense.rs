@@ -49,6 +49,13 @@ pub struct Operand {
     pub storage: Storage,
 }
 
+impl Operand {
+    /// Whether TMA brings its bytes to the warps that dequantise them, on Hopper. It is too slow for shorter runs.
+    pub fn is_fp8_in_boxes(&self, run_rows: u32) -> bool {
+        (self.storage == Storage::Fp8) & run_rows.is_multiple_of(8)
+    }
+}
+
 /// MLA's rotary channels, where Q or K keeps them in a second tensor. [`Operand::dim`] counts them either way.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

@@ -100,7 +100,11 @@ def _masked(mask: object, q: Tensor, keys: int) -> AttentionKeywords:
         keywords, sizes = mask.keywords, mask.sizes
     else:
         mask = mask.handed_out if isinstance(mask, Mask) else mask
-        if not isinstance(mask, Tensor) or mask.dim() != 4 or not (mask.is_floating_point() or mask.dtype == torch.bool):
+        if (
+            not isinstance(mask, Tensor)
+            or mask.dim() != 4
+            or not (mask.is_floating_point() or mask.dtype == torch.bool)
+        ):
             raise NotImplementedError("fmha does not support a prepared mask other than a 4D tensor of floats or bools")
         batch, _, queries, columns = mask.shape
         keywords = _modifiers.of_tensor(mask)

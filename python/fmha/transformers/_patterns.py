@@ -76,7 +76,9 @@ def recognise(
         return Pattern(Band.causal(size), kept)
     if is_made_by(masking.sliding_window_bidirectional_mask_function, "allow_is_bidirectional_skip", "sliding_window"):
         return Pattern(Band(size, size), kept)
-    origins = torch.zeros(batch, dtype=torch.long, device=device) if padding is None else (padding.cumsum(1) == 0).sum(1)
+    origins = (
+        torch.zeros(batch, dtype=torch.long, device=device) if padding is None else (padding.cumsum(1) == 0).sum(1)
+    )
     if is_made_by(masking.chunked_causal_mask_function, "allow_is_causal_skip", "attention_chunk_size", origins):
         return Pattern(Band.causal(None), kept, size, origins)
     return None
