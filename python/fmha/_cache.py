@@ -6,13 +6,10 @@ from ._autocast import autocast
 from ._norm_rope import EPS, TRANSFORM_KINDS
 from ._operation import TENSOR, Operation, Tensors
 
-APPEND = Operation(
-    "append",
-    "new_k new_v slots k_scale v_scale k v arch",
-    "k v k_rope",
-    {"arch": str | None, "positions": TENSOR, "rope_table": TENSOR, **TRANSFORM_KINDS, "interleaved": bool}
-    | {"k_rope": TENSOR, "new_k_rope": TENSOR},
-)
+_REQUIRED = "new_k new_v slots k_scale v_scale k v arch"
+_KINDS = {"arch": str | None, "positions": TENSOR, "rope_table": TENSOR, **TRANSFORM_KINDS, "interleaved": bool}
+APPEND = Operation("append", _REQUIRED, "k v", _KINDS)
+APPEND_WITH_ROPE = Operation("append", f"{_REQUIRED} k_rope new_k_rope", "k v k_rope", _KINDS, "append_with_rope")
 
 
 def append(
@@ -62,4 +59,5 @@ def append(
         "eps": None if positions is None and eps == EPS else eps, "hadamard": hadamard,
         "no_pow2_scale": not pow2_scale, "interleaved": interleaved, "arch": arch,
     }  # fmt: skip
-    APPEND.prepare(tensors, options)(tensors)
+    operation = APPEND if k_rope is None and new_k_rope is None else APPEND_WITH_ROPE
+    operation.prepare(tensors, options)(tensors)

@@ -49,11 +49,12 @@ class Operation:
         name: The library's name for it.
         required: The op's first arguments, which programs pass by position, so that this list never changes. They are
             tensors unless `kinds` says otherwise, and the first is never None.
-        writes: The tensors that it writes.
+        writes: The tensors that it writes. They must be required, as the dispatcher drops trailing defaults.
         kinds: The types of arguments. Those that are not required follow the others, with defaults.
+        op: The custom op's name, if that is another.
     """
 
-    def __init__(self, name: str, required: str, writes: str, kinds: Mapping[str, object]) -> None:
+    def __init__(self, name: str, required: str, writes: str, kinds: Mapping[str, object], op: str = "") -> None:
         self.name = name
         self.written = writes.split()
         kinds = {**dict.fromkeys(required.split(), TENSOR), **kinds}
@@ -72,7 +73,7 @@ class Operation:
             self.planned(tensors, options).launch(tensors)
 
         schema = f"({', '.join(map(declaration, kinds))}) -> ()"
-        self.op = torch.library.custom_op(f"{NAMESPACE}::{name}", run, mutates_args=self.written, schema=schema)
+        self.op = torch.library.custom_op(f"{NAMESPACE}::{op or name}", run, mutates_args=self.written, schema=schema)
         self.op.register_fake(lambda *_: None)
 
     def separate(self, arguments: Mapping[str, Any]) -> tuple[Tensors, Options]:

@@ -8,6 +8,12 @@ import fmha
 from support import compiled, floats, ints, normal, qkv
 
 
+def appended_with_rope(latent, rope, rows, slots):
+    latent, rope = latent.clone(), rope.clone()
+    fmha.append(latent, rows[..., :512], slots, k_rope=rope, new_k_rope=rows[..., 512:])
+    return torch.cat([latent, rope], -1)
+
+
 def appended(cache, rows, slots):
     cache = cache.clone()
     fmha.append(cache, rows, slots)
@@ -24,6 +30,10 @@ CALLS = {
     "attention": lambda: (lambda *x: fmha.attention(*x, window=9, return_lse=True), qkv(batch=1, queries=4)),
     "sparse_attention": lambda: (fmha.sparse_attention, (normal(1, 1, 8, 512), normal(2, 4, 1, 512), ints([[[5, 2]]]))),
     "merge": lambda: (fmha.merge, (normal(2, 3, 4, 64), floats(2, 3, 4), floats(4))),
+    "append with rope": lambda: (
+        appended_with_rope,
+        (normal(2, 4, 1, 512), normal(2, 4, 1, 64), normal(2, 1, 576), ints([6, 1])),
+    ),
     "append": lambda: (appended, (normal(2, 4, 1, 64), normal(2, 1, 64), ints([6, 1]))),
     "norm_rope": lambda: (fmha.norm_rope, (normal(2, 3, 128), ints([1, 0]), floats(2, 64))),
     "compress": lambda: (
