@@ -80,7 +80,7 @@ class LayerCall(Workload):
 
 
 def calls(phase: str, context: int, chunk: int = CHUNK, batch: int = BATCH) -> dict[str, list[LayerCall]]:
-    """The layer's calls, by their kind. In decode every sequence completes an entry, as it does at every fourth step."""
+    """The layer's calls, by their kind. In decode every sequence completes an entry, as at every fourth step."""
     entries = context // RATIO
     attention: Workload
     if phase == "prefill":

@@ -3,18 +3,23 @@
 //! The parts follow each other in the order of the keys. If they hold many scores, the best `topk` *chunks* are selected
 //! first, by their maxima. No other chunk holds a chosen key, since each of those has a better one.
 
+use core::mem::offset_of;
+
 use fmha_params::divide;
 use fmha_params::indexer::{BLOCK, IndexArgs, Lists, MergePlan, Split};
 
 use super::packing::{self, BLOCKS, Packing, SPAN, Words};
 use super::radix::{Histogram, Scores};
 use super::team::Team;
-use crate::ptx::{global, grid, pdl, shared, warp};
+use crate::ptx::{copy, global, grid, pdl, shared, warp};
 
 crate::named_barriers! {
     /// The whole CTA.
     TEAM[1]: 512;
 }
+
+/// The scores that the CTA's registers hold.
+const AT_ONCE: u32 = MergePlan::WARPS * SPAN;
 
 crate::entry!(|args: IndexArgs| {
     pdl::launch_dependents();
@@ -22,27 +27,37 @@ crate::entry!(|args: IndexArgs| {
     let (cta, row) = divide(grid::cta(), lists.rows);
     let mut team = Team::new(TEAM, base + MergePlan::EXCHANGE, warp::index(), MergePlan::WARPS);
     let (histogram, [scores, maxima, indices]) = (Histogram::new(&team, base), lists.of(cta, row));
+    // Selecting chunks takes as long as reading about so many more.
+    let has_many = |len: u32| len / Lists::CHUNK > topk + 3 * SPAN / 4;
+    let first_source = |len| if has_many(len) { Source::new(maxima, len / Lists::CHUNK, false) } else { Source::new(scores, len, false) };
+    let guess = guess_len(lists, cta, row);
+    let mut source = first_source(guess);
     team.sync();
     pdl::wait();
     // SAFETY: each CTA of the kernel before has written one.
     let split: Split = unsafe { global::load_as(lists.split(cta)) };
+    if source.len <= AT_ONCE {
+        source.words(&team, source.blocks * BLOCK * team.warp);
+    }
     if row >= warp::uniform(split.rows) {
         return;
     }
     let len = warp::uniform(split.len);
-    // Selecting chunks takes as long as reading about so many more.
-    let mut takes_maxima = len / Lists::CHUNK > topk + 3 * SPAN / 4;
-    let (address, len) = if takes_maxima { (maxima, len / Lists::CHUNK) } else { (scores, len) };
-    let (mut source, mut range) = (Source::new(address, len, false), [0, u32::MAX]);
+    if len != guess {
+        source = first_source(len);
+    }
+    let (mut takes_maxima, mut range) = (has_many(len), [0, u32::MAX]);
     let chosen = loop {
+        source.copy(&team);
         let threshold = histogram.threshold(&mut team, &mut source, range, topk, 0);
         let offset = if takes_maxima { MergePlan::CHUNKS } else { MergePlan::CHOSEN };
         let (count, highest) = list(&mut team, &mut source, threshold, offset);
-        // This also makes the list whole.
-        range = [threshold, team.max(highest)];
         if !takes_maxima {
+            team.sync();
             break count;
         }
+        // The team meets here too, which makes the list whole.
+        range = [threshold, team.max(highest)];
         (source, takes_maxima) = (Source::new(scores, count * Lists::CHUNK, true), false);
     };
 
@@ -59,6 +74,15 @@ crate::entry!(|args: IndexArgs| {
         first += team.threads();
     }
 });
+
+/// The row's entries, as the kernel before has most likely noted them by now. With that, their loads need not wait for the
+/// note's. Whatever is there, the workspace has so many.
+fn guess_len(lists: Lists, cta: u32, row: u32) -> u32 {
+    // SAFETY: the workspace has a `Split` for each CTA.
+    let [rows, len] = [offset_of!(Split, rows), offset_of!(Split, len)]
+        .map(|field| warp::uniform(unsafe { global::load_volatile(lists.split(cta) + field as u64) }));
+    if row < rows { len.min(lists.room(cta)) & !(4 * Lists::CHUNK - 1) } else { 0 }
+}
 
 /// Lists at `offset` in shared memory the places of the scores that reach `threshold`. Returns their count, and the best
 /// score that this thread has met.
@@ -89,6 +113,8 @@ struct Source {
     blocks: u32,
     /// The scores that were read last, and where they start. Usually one reading has them all, and serves every pass.
     held: (Words, u32),
+    /// Otherwise so many have a copy at [`MergePlan::COPY`]. L1 is too small beside the shared memory.
+    copied: u32,
 }
 
 impl Source {
@@ -96,7 +122,26 @@ impl Source {
 
     fn new(address: u64, len: u32, is_listed: bool) -> Self {
         let blocks = len.div_ceil(MergePlan::WARPS * BLOCK).min(BLOCKS as u32);
-        Self { address, len, is_listed, blocks, held: ([[0; 4]; BLOCKS], Self::NOTHING) }
+        Self { address, len, is_listed, blocks, held: ([[0; 4]; BLOCKS], Self::NOTHING), copied: 0 }
+    }
+
+    /// Copies as many to shared memory as fit, unless the registers hold them all.
+    fn copy(&mut self, team: &Team) {
+        if self.len > AT_ONCE {
+            self.copied = self.len.next_multiple_of(AT_ONCE).min(MergePlan::copied(crate::VARIANT.arch));
+            let mut first = 0;
+            while first < self.copied {
+                for place in packing::places(team, first + SPAN * team.warp) {
+                    let (exists, to) = (place < self.len, shared::base() + MergePlan::COPY + 4 * place);
+                    // SAFETY: the array has these entries.
+                    unsafe { copy::exactly::<16>(true, exists, to, self.address + 4 * u64::from(self.entry(exists, place))) };
+                }
+                first += AT_ONCE;
+            }
+            // Each thread reads only what it has copied.
+            copy::commit();
+            copy::wait::<0>();
+        }
     }
 
     /// Where the score at `place` lies in the array, if it `exists`.
@@ -122,20 +167,22 @@ impl Scores for Source {
     }
 
     fn words(&mut self, team: &Team, first: u32) -> Words {
-        if self.held.1 != first {
-            let places = packing::places(team, first);
+        let places = packing::places(team, first);
+        if first < self.copied {
+            self.held.0 = places.map(|place| shared::load_words(shared::base() + MergePlan::COPY + 4 * place));
+        } else if self.held.1 != first {
             for block in 0..BLOCKS {
                 if (block as u32) < self.blocks {
                     self.held.0[block] = self.four(places[block]);
                 }
             }
-            self.held.1 = first;
         }
+        self.held.1 = first;
         self.held.0
     }
 
     fn clear_if(&mut self, condition: bool, place: u32) {
-        self.held.1 = Self::NOTHING;
+        (self.held.1, self.copied) = (Self::NOTHING, 0);
         // SAFETY: likewise, and no other CTA uses it.
         unsafe { global::store_if(condition, self.address + 4 * u64::from(self.entry(condition, place)), [0]) }
     }

@@ -12,9 +12,11 @@ pub const MAGNITUDES: u32 = 0x7777_7777;
 
 /// Eight codes in e4m3. `negatives` are [`NEGATIVES`], or the codes of those values times some factor.
 pub fn widen(word: u32, negatives: [u32; 2]) -> [u32; 2] {
+    // Half the sign bit, in every byte. The assembler would load a constant anew for each permutation.
+    let halves = (negatives[0] & 0x8080_8080) >> 1;
     [0, 16].map(|shift| {
         // The top bit of a selector makes a permutation give the sign of the byte, which here is 0.
-        let positives = math::permute_bytes([0x4040_4040; 2], word >> shift);
+        let positives = math::permute_bytes([halves; 2], word >> shift);
         math::multiply_add(positives, 2u32.wrapping_neg(), math::permute_bytes(negatives, (word & MAGNITUDES) >> shift))
     })
 }

@@ -175,13 +175,18 @@ impl MergePlan {
     pub const CHOSEN: u32 = Self::CHUNKS + 4 * MAX_TOPK;
     /// The warps' exchange.
     pub const EXCHANGE: u32 = Self::CHOSEN + 4 * MAX_TOPK;
+    /// A copy of scores that are read more than once.
+    pub const COPY: u32 = Self::EXCHANGE + EXCHANGE_BYTES;
 
-    /// Its launch. From Hopper on it asks for half an SM's shared memory, which it does not use: its CTAs are placed as
-    /// the first SMs come free, and two on one SM would take turns while others idle.
+    /// How many it has room for.
+    pub const fn copied(arch: Arch) -> u32 {
+        if matches!(arch, Arch::Sm80) { 8 * MAX_TOPK } else { 16 * MAX_TOPK }
+    }
+
+    /// Its launch. No two CTAs fit in an SM of Hopper: they are placed as the first SMs come free, and would take turns
+    /// there while others idle.
     pub const fn footprint(arch: Arch) -> Footprint {
-        let shared_bytes =
-            if matches!(arch, Arch::Sm80) { Self::EXCHANGE + EXCHANGE_BYTES } else { SHARED_LIMIT / 2 + 1024 };
-        Footprint { threads: 32 * Self::WARPS, shared_bytes, ctas_per_sm: 1 }
+        Footprint { threads: 32 * Self::WARPS, shared_bytes: Self::COPY + 4 * Self::copied(arch), ctas_per_sm: 1 }
     }
 }
 

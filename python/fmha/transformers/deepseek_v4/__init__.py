@@ -3,11 +3,6 @@
 import copy
 
 from transformers import AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
-from transformers.utils.versions import require_version
-
-# Earlier releases lay out the layer, its cache and its RoPE tables otherwise.
-require_version("transformers>=5.27", "fmha's DeepSeek-V4 replaces the inside of its layer.")
-
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
 from ...compat._conventions import refuse

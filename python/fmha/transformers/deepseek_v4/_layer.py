@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+from transformers.utils.versions import require_version
 
 from ... import append, compress, index_topk, norm_rope, sparse_attention
 from ..._types import SparseKeywords
@@ -13,6 +14,9 @@ from ...compat._conventions import refuse
 from .._layer import HARMLESS
 from ._cache import Pools
 from ._step import Step
+
+# Earlier releases lay out the layer, its cache and its RoPE tables otherwise.
+require_version("transformers>=5.27", "fmha's DeepSeek-V4 replaces the inside of its layer.")
 
 
 class FusedAttention(modeling.DeepseekV4Attention):  # type: ignore[misc]

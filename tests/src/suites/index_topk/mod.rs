@@ -45,6 +45,7 @@ pub fn register(suite: &mut Suite) {
         ("long_parts", fp8(&[(3, 5000), (1, 2500)], 40).splits(2)),
         ("long_and_tied_parts", fp8(&[(1, 4000)], 70).scores(Scores::Tied).splits(2)),
         ("many_long_parts", fp8(&[(1, 36_000)], 3).heads(1).splits(142)),
+        ("more_scores_than_registers", fp8(&[(1, 20_000)], 700).heads(1).splits(4)),
         ("tied_chunks", fp8(&[(1, 9000)], 100).scores(Scores::Tied).splits(9)),
         ("split_with_few_keys", fp8(&[(4, 130)], 128).splits(5)),
         ("many_tiles", fp8(&[(1, 20); 150], 16).heads(1).with(|index| index.splits(2))),

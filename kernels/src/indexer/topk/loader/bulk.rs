@@ -107,19 +107,20 @@ impl RunCopy {
 
     /// The run must exist.
     fn start(&self, map: &TensorMap, keys: &Keys, stage: KeyBlock, full: Barrier) {
+        let reuse = Reuse::of_keys(keys.are_read_once);
         if FORMAT == KeyFormat::Fp4 {
             // SAFETY: the keys lie in a page of the pool, and are aligned.
-            unsafe { copy::bulk_if(true, stage.data(self.key, 0), self.from[0], DATA_BYTES * self.len, full) };
+            unsafe { copy::bulk_with_reuse(true, (stage.data(self.key, 0), self.from[0], DATA_BYTES * self.len), full, reuse) };
         } else {
             for slab in 0..DATA_BYTES.div_ceil(ROW_BYTES) {
                 let (place, to) =
                     ([slab * SLAB_COLUMNS, self.run.row, 0, self.run.page], stage.tile().slab_row(slab, self.key));
-                Map::new(map).load(place, to, full, Reuse::of_keys(keys.are_read_once));
+                Map::new(map).load(place, to, full, reuse);
             }
         }
         if FORMAT != KeyFormat::Bf16 {
             // SAFETY: so do their scales, which are a multiple of four.
-            unsafe { copy::bulk_if(true, stage.scales(self.key), self.from[1], 4 * self.len, full) };
+            unsafe { copy::bulk_with_reuse(true, (stage.scales(self.key), self.from[1], 4 * self.len), full, reuse) };
         }
     }
 }

@@ -43,11 +43,12 @@ pub fn load(args: &IndexArgs, work: &Work) {
     let thread = cta::thread() % SCORER_THREADS;
     let (weight, chunk) = (weight(args, work, thread / HEADS, thread % HEADS), thread % CHUNKS);
     let head = |i: usize| thread / CHUNKS + i as u32 * (SCORER_THREADS / CHUNKS);
-    SCORERS.sync();
     let mut first = 0;
     while first < work.rows {
         let chunks: [[_; EACH]; ROWS_AT_ONCE] =
             from_fn(|row| from_fn(|i| load_chunk(args, work, first + row as u32, head(i), chunk)));
+        // The loads are on their way while the other scorers end the last tile.
+        SCORERS.sync();
         for (row, i) in (0..ROWS_AT_ONCE * EACH).map(|index| (index / EACH, index % EACH)) {
             store_chunk(column(work, first + row as u32, head(i)), chunk, chunks[row][i]);
         }

@@ -25,13 +25,8 @@ impl Weights {
     /// The sums of a half's `products` with all heads.
     pub fn sums(&self, products: [f32; 32]) -> Sums {
         let mut sums = Sums::default();
-        self.add(&mut sums, &products, 0..8);
+        (0..8).for_each(|eighth| sums.add(products.as_chunks().0[eighth], self.0[eighth]));
         sums
-    }
-
-    /// Adds to `sums` a half's `products` with some `eighths` of the heads.
-    pub fn add(&self, sums: &mut Sums, products: &[f32; 32], eighths: core::ops::Range<usize>) {
-        eighths.for_each(|eighth| sums.add(products.as_chunks().0[eighth], self.0[eighth]));
     }
 }
 
