@@ -57,6 +57,7 @@ class AttentionKeywords(SharedKeywords, total=False):
     alibi_slopes: Tensor | None
     cu_seqlens_k: Tensor | None
     max_seqlen_k: int | None
+    q_scale: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
     q_rope: Tensor | None

@@ -95,10 +95,14 @@ pub const PAGED: [&str; 4] = ["pages", "page_size", "kv_heads", "dim"];
 /// What dense and sparse attention share.
 fn problem(shapes: &Shapes, keys: Keys, options: &mut Options) -> Result<Problem> {
     let (queries, heads) = queries(shapes, options.count("max_seqlen_q")?)?;
-    let problem = Problem::new(shapes.dtype(Q)?, heads, shapes.head_dim(Q, QRope)?, queries, keys);
+    let dtype = shapes.dtype_among(Q, &[DType::Bf16, DType::F16, DType::U8])?;
+    let fp8_queries = dtype == DType::U8;
+    let problem =
+        Problem::new(if fp8_queries { DType::Bf16 } else { dtype }, heads, shapes.head_dim(Q, QRope)?, queries, keys);
     let unnormalised = options.flag("unnormalised")?;
     Ok(problem
         .scale(options.value("scale")?.unwrap_or(problem.scale))
+        .fp8_queries(fp8_queries)
         .softcap(options.value("softcap")?)
         .sink(shapes.has(Sink))
         .unnormalised(unnormalised)

@@ -25,7 +25,7 @@ use crate::{Arch, DType};
 #[non_exhaustive]
 #[doc(alias("attention", "FlashAttention", "SDPA"))]
 pub struct Problem {
-    /// The type of `q` and `out`: bf16 or f16.
+    /// The type of `q` and `out`: bf16 or f16. With FP8 queries it is that of `out`.
     pub dtype: DType,
     /// Query heads.
     pub heads: usize,
@@ -53,6 +53,8 @@ pub struct Problem {
     pub transposed_v: bool,
     /// The format of dense, ragged or paged keys and values.
     pub format: Format,
+    /// Whether `q` is e4m3, which asks for FP8 products.
+    pub fp8_queries: bool,
     /// Which keys are visible.
     pub mask: Mask,
     /// The keys in a chunk, if a query sees only its own.
@@ -89,6 +91,8 @@ pub struct Problem {
     pub reuse_schedule: bool,
     /// The architecture whose kernels run, if not the device's own.
     pub arch: Option<Arch>,
+    /// Whether 16-bit keys and values are a copy of an FP8 cache, and so have its scales. Only the planner sets it.
+    pub(crate) has_widened_keys: bool,
 }
 
 impl Problem {
@@ -113,6 +117,7 @@ impl Problem {
             k_rope: false,
             transposed_v: false,
             format: Format::Plain,
+            fp8_queries: false,
             mask: Mask::None,
             chunk: None,
             key_ranges: false,
@@ -131,6 +136,7 @@ impl Problem {
             clear_padding: false,
             reuse_schedule: false,
             arch: None,
+            has_widened_keys: false,
         }
     }
 
@@ -163,6 +169,10 @@ impl Problem {
         transposed_v: bool,
         /// The format of dense, ragged or paged `k` and `v`: [`Format::Plain`] or [`Format::Fp8`].
         format: Format,
+        /// Asks for FP8 products. `q` is then one e4m3 byte a channel, to be multiplied by `q_scale` (f32, `[kv_heads]`).
+        /// It needs [`Format::Fp8`] and bf16. The weights may be rounded to e4m3 too, so the tolerance is 6e-2.
+        #[doc(alias("q_descale", "e4m3"))]
+        fp8_queries: bool,
         /// Which keys are visible. Sparse keys take no mask.
         mask: Mask,
         /// Narrows the mask to the query's own chunk of this many keys: `j / chunk == p / chunk`, rounding down.

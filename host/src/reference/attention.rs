@@ -10,7 +10,7 @@ use super::math::{Softmax, add_scaled, dot};
 use super::view::Views;
 use super::visible::{self, Key, Query};
 use super::{Expected, formats, memory};
-use crate::Operand::{self, KRope, KScale, Positions, Q, QRope, RopeTable, Sink, V, VScale};
+use crate::Operand::{self, KRope, KScale, Positions, Q, QRope, QScale, RopeTable, Sink, V, VScale};
 use crate::problem::dim_beside;
 use crate::{Error, Keys, Problem, Result, SinkBias, Tensors};
 
@@ -27,6 +27,7 @@ pub fn attention(problem: &Problem, mut inputs: Tensors<'_>) -> Result<Expected>
     let queries = visible::queries(problem, &views)?;
     let mut expected = Expected::new(problem.dtype, problem.queries.tokens() * problem.heads, problem.v_dim)?;
     expected.written.fill(problem.clear_padding);
+    expected.has_fp8_products = problem.fp8_queries;
 
     // A task is one KV head of one query. Each worker takes the next, which evens the work under a causal mask.
     let (tasks, next, expected) = (queries.len() * problem.kv_heads, AtomicUsize::new(0), Mutex::new(expected));
@@ -131,6 +132,8 @@ impl Reference<'_> {
             if problem.q_rope {
                 self.views[QRope].floats(&query.at(problem, &[head]), rope);
             }
+            let scale = self.views[QScale].float_or(1.0, &[kv_head]);
+            q.iter_mut().for_each(|value| *value *= scale);
             let entry = if problem.sink_bias == Some(SinkBias::PerHead) { head } else { 0 };
             (head, q, self.views[Operand::SinkBias].float_or(0.0, &[entry]), query.slope(problem, self.views, head))
         };

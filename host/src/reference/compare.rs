@@ -27,6 +27,8 @@ pub struct Expected {
     pub dtype: DType,
     /// Whether the rows have met only one rounding, which tightens it.
     is_rounded_once: bool,
+    /// Whether the weights may have been rounded to e4m3, which widens it.
+    pub(super) has_fp8_products: bool,
 }
 
 impl Expected {
@@ -41,6 +43,7 @@ impl Expected {
             width,
             dtype,
             is_rounded_once: false,
+            has_fp8_products: false,
         })
     }
 
@@ -53,8 +56,8 @@ impl Expected {
     ///
     /// | Tensor | Error | Tolerance |
     /// |---|---|---|
-    /// | `out` | `\|found - right\| / \|right\|`, in L2 | 1e-2 for bf16, 2e-3 for f16; 4e-3 for the rows of `norm_rope` and `compress` |
-    /// | `lse`, `row_max` | `\|found - right\|` | `1e-3 + 1e-5 \|right\|` |
+    /// | `out` | `\|found - right\| / \|right\|`, in L2 | 1e-2 for bf16, 2e-3 for f16, 6e-2 for FP8 products; 4e-3 for the rows of `norm_rope` and `compress` |
+    /// | `lse`, `row_max` | `\|found - right\|` | `1e-3 + 1e-5 \|right\|`; `2e-3 + 1e-3 \|right\|` for FP8 products |
     /// | `row_sum` | `\|found - right\| / right` | that of `lse` |
     ///
     /// A row of zeros must be exact. Underflow in `out`, which no result can avoid, is no error. Where the right value is
@@ -94,7 +97,9 @@ impl Expected {
 
     /// One row's error and tolerance.
     fn measure(&self, operand: Operand, row: usize, found: &[f64], right: &[f64]) -> (f64, f64) {
-        let logarithmic = |value: f64| 1e-3 + if value.is_finite() { 1e-5 * value.abs() } else { 0.0 };
+        // Hopper's tensor cores sum the FP8 products of a score in 14 bits.
+        let [least, share] = if self.has_fp8_products { [2e-3, 1e-3] } else { [1e-3, 1e-5] };
+        let logarithmic = |value: f64| least + if value.is_finite() { share * value.abs() } else { 0.0 };
         let (error, tolerance) = match operand {
             Operand::Out => self.measure_out(found, right),
             Operand::RowSum => ((found[0] - right[0]).abs() / right[0], logarithmic(self.lse[row])),
@@ -107,6 +112,7 @@ impl Expected {
         // Half of f16's least step; for bf16, the least normal number, below which GPUs flush to zero.
         let (underflow, tolerance) = match self.dtype {
             DType::F16 => (0.5_f64.powi(25), 2e-3),
+            _ if self.has_fp8_products => (f32::MIN_POSITIVE.into(), 6e-2),
             _ => (f32::MIN_POSITIVE.into(), if self.is_rounded_once { 4e-3 } else { 1e-2 }),
         };
         let differences = found.iter().zip(right).map(|(found, right)| (found - right).abs());

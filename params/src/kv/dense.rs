@@ -6,7 +6,7 @@ use crate::tensor::{PerHead, Rows};
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pages {
-    /// `i32[batch, max_pages]`; absent if the keys are not paged. Page lists are a table with a row from each entry on.
+    /// `i32[batch, max_pages]`; absent if the keys are not paged. Page lists are one row for all sequences.
     pub table: u64,
     /// The stride between two sequences' rows of the table.
     pub table_stride: u64,
@@ -47,6 +47,13 @@ pub struct Operand {
     pub dim: u32,
     /// Its format.
     pub storage: Storage,
+}
+
+impl Operand {
+    /// Whether TMA brings its bytes to the warps that dequantise them, on Hopper. It is too slow for shorter runs.
+    pub fn is_fp8_in_boxes(&self, run_rows: u32) -> bool {
+        (self.storage == Storage::Fp8) & run_rows.is_multiple_of(8)
+    }
 }
 
 /// MLA's rotary channels, where Q or K keeps them in a second tensor. [`Operand::dim`] counts them either way.

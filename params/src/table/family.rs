@@ -5,7 +5,7 @@ use crate::attention::sm100::{self, Form};
 use crate::attention::{Source, SparseTiling, Tiling, sm80, sm90};
 use crate::indexer::{self, MergePlan};
 use crate::ops::combine::CombineGrid;
-use crate::ops::{compress, plan, repair, row, row_grid};
+use crate::ops::{compress, plan, repack, repair, row, row_grid};
 
 /// A kernel's source module, with the constants that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub enum Family {
     Plan,
     /// Combines the partials of tiles whose keys were split.
     Combine,
+    /// Copies queries, or keys and values, into the workspace in a form that a faster kernel takes.
+    Repack,
     /// Computes again the rows that have met a NaN in a key which `bias` or `key_ranges` hides.
     Repair,
     /// Combines normalised results over disjoint keys.
@@ -68,6 +70,7 @@ impl Family {
             Self::Sm100SparseDecode(_) => "sm100_sparse_decode",
             Self::Plan => "plan",
             Self::Combine => "combine",
+            Self::Repack => "repack",
             Self::Repair => "repair",
             Self::Merge => "merge",
             Self::Append => "append",
@@ -94,6 +97,23 @@ impl Family {
             Self::Sm100Dense(tiling, form) => Some((tiling, form)),
             Self::Sm100Sparse(qk_dim, form) => Some((sm100::sparse(qk_dim, form), form)),
             _ => None,
+        }
+    }
+
+    /// Whether Q, K, P and V are all e4m3 in its products.
+    pub const fn has_fp8_products(self) -> bool {
+        matches!(self, Self::Sm90Dense(tiling) | Self::Sm100Dense(tiling, _) if matches!(tiling.source, Source::Fp8))
+    }
+
+    /// Whether the scales of an FP8 Q and K join the softmax's own factor, tile by tile, and so cost no pass.
+    pub const fn folds_scales(self) -> bool {
+        match self {
+            // These meet scales in a prefill over repacked keys. Wider heads have no register for it, and time for a pass.
+            Self::Sm90Dense(Tiling { source: Source::Direct, subtiles, v_dim, softmax, modifiers, .. }) => {
+                subtiles > 1 && v_dim <= 128 && softmax && !modifiers
+            }
+            Self::Sm90Dense(_) => true,
+            _ => self.has_fp8_products(),
         }
     }
 
@@ -152,7 +172,7 @@ impl Family {
             (Self::Sm90Dense(Tiling { source: Source::Direct, subtiles: 2.., modifiers, qk_dim, v_dim, .. }), _) => {
                 modifiers || qk_dim != v_dim
             }
-            (_, Some(tiling)) => tiling.softmax,
+            (_, Some(tiling)) => tiling.softmax && !self.has_fp8_products(),
             (_, None) => matches!(self, Self::Repair),
         }
     }
@@ -169,6 +189,7 @@ impl Family {
                 _,
             )
             | (_, Some(Tiling { softmax: false, .. })) => &[Element::Bf16],
+            _ if self.has_fp8_products() => &[Element::Bf16],
             _ => &[Element::Bf16, Element::F16],
         }
     }
@@ -190,6 +211,7 @@ impl Family {
             Self::Combine => {
                 Footprint { threads: CombineGrid::THREADS, shared_bytes: 0, ctas_per_sm: CombineGrid::CTAS_PER_SM }
             }
+            Self::Repack => repack::FOOTPRINT,
             Self::Repair => Footprint { threads: repair::THREADS, shared_bytes: 0, ctas_per_sm: repair::CTAS_PER_SM },
             Self::IndexTopk(shape) => shape.footprint(),
             Self::IndexMerge(arch) => MergePlan::footprint(arch),

@@ -14,8 +14,18 @@ use crate::harness::{Case, Data, Hidden, Outcome, Ranges, Suite, Target, ensure,
 const DTYPES: [DType; 2] = [DType::Bf16, DType::F16];
 
 /// Parts of the names of the small kernels, and of the diagnostics that have no softmax.
-const NOT_ATTENTION: [&str; 9] =
-    ["_plan_", "_combine_", "_repair_", "_merge_", "_append_", "_norm_rope_", "_compress_", "_index_", "_products"];
+const NOT_ATTENTION: [&str; 10] = [
+    "_plan_",
+    "_combine_",
+    "_repack_",
+    "_repair_",
+    "_merge_",
+    "_append_",
+    "_norm_rope_",
+    "_compress_",
+    "_index_",
+    "_products",
+];
 /// This tile pays only where a cluster shares its keys, which a fixed number of splits rules out.
 const CLUSTER: &str = "sm90_sparse_decode_bf16_d512_m64";
 
@@ -159,11 +169,12 @@ fn attention() -> impl Iterator<Item = Case> {
     ];
     const DIMS: [[usize; 2]; 9] =
         [[32, 32], [64, 64], [96, 96], [128, 128], [192, 128], [192, 192], [256, 256], [512, 512], [576, 512]];
-    const OPTIONS: [fn(Problem) -> Problem; 8] = [
+    const OPTIONS: [fn(Problem) -> Problem; 9] = [
         |problem| problem,
         |problem| problem.mask(Mask::Causal),
         |problem| problem.k_as_v(true),
         |problem| problem.format(Format::Fp8),
+        |problem| problem.format(Format::Fp8).fp8_queries(true),
         |problem| problem.transposed_v(true),
         |problem| problem.batch_invariant(true),
         |problem| problem.softcap(20.0),
@@ -198,7 +209,9 @@ fn gathered() -> impl Iterator<Item = Case> {
     // The plan goes by the room for tokens. Few of them are there, as racecheck takes seconds for each.
     let mut in_clusters = Case::gathered(&[(2, 0)], 64, 512, Case::listed(Format::Fp8V4, 64, 600, false), None);
     in_clusters.problem.queries = Queries::Ragged { batch: 1, total: 40, max_len: 40 };
+    // Hopper leaves only V4.1's records beside V4's to its Ampere kernel.
+    let [first, extra] = [Format::Fp8V4, Format::Fp8V41].map(|format| Case::listed(format, 64, 100, false));
     cases
-        .chain([in_clusters])
+        .chain([in_clusters, Case::gathered(&[(2, 0)], 16, 512, first, Some(extra))])
         .flat_map(|case| [false, true].map(|invariant| case.clone().with(|problem| problem.batch_invariant(invariant))))
 }

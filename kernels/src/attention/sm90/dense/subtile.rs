@@ -7,26 +7,23 @@
 
 use fmha_params::attention::Args;
 use fmha_params::kv::tma::Maps;
-use fmha_params::pipeline::Row;
 
 use super::block_range::BlockRange;
-use super::config::{EPILOGUE, KEYS, KeyTile, PING_PONG, PLAN, QueryTile, Rings, SUBTILES, TILING, ValueTile};
+use super::config::{KEYS, KeyTile, PING_PONG, QueryTile, Rings, SUBTILES, TILING, ValueTile};
+use super::output::{self, CHANNELS, Rows};
 use super::staged_bias;
 use crate::attention::sm90::mma::{self, InFlight};
-use crate::epilogue::{OutputRow, partial, staged, store_quad};
-use crate::kv::tma::{sharing_ctas, subtile_box};
+use crate::kv::tma::sharing_ctas;
 use crate::math::coords::Coords;
 use crate::math::fragment::{Fragment, Quad, Quads};
 use crate::math::scores;
 use crate::math::softmax::{Rescale, RowStats, Softmax};
 use crate::pipeline::ring::{Consumer, Held};
-use crate::pipeline::tile::{Shared, Tile};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::{self, Map};
-use crate::ptx::{cta, math, shared, warp};
+use crate::ptx::{cta, math, warp};
 
 const LAZY: bool = true;
-const CHANNELS: usize = TILING.v_dim as usize / 2;
 type Scores = [f32; KEYS as usize / 2];
 type Probs = [u32; KEYS as usize / 4];
 
@@ -65,7 +62,7 @@ impl<'a> SubTile<'a> {
             args,
             out: Map::new(&maps.out),
             index,
-            rows: Rows::new(args, index),
+            rows: Rows::new(args, index, cta::thread()),
             rings,
             query: rings.queries.held_at(index),
             keys: rings.keys.consumer(),
@@ -90,14 +87,15 @@ impl<'a> SubTile<'a> {
     pub fn step(&mut self, range: &BlockRange, block: u32, has_probs: bool) -> Rescale<2> {
         let (mut scores, summing) = self.multiply(range.is_common(block), has_probs);
         self.query.release_if(block + 1 == range.end);
+        range.scale.apply(&mut scores, self.args, || range.work.buffer.read().kv_head);
         scores::prepare(&mut scores, self.args, !range.unmasked.contains(block), || self.coords(range, block));
-        self.softmax_step(scores, summing)
+        self.softmax_step(range, scores, summing)
     }
 
     /// The same for a plain block, with the same bits.
-    pub fn plain_step(&mut self) -> Rescale<2> {
+    pub fn plain_step(&mut self, range: &BlockRange) -> Rescale<2> {
         let (scores, summing) = self.multiply(true, true);
-        self.lazy_softmax_step(scores, summing)
+        self.lazy_softmax_step(range, scores, summing)
     }
 
     /// The step of the kernels for score modifiers.
@@ -122,19 +120,19 @@ impl<'a> SubTile<'a> {
         });
         // Under ALiBi the scores rise from block to block, and a lazy step would mostly be in vain.
         if LAZY && self.is_settled & !is_first & !args.score_mod.alibi.is_active() {
-            self.lazy_softmax_step(scores, summing)
+            self.lazy_softmax_step(range, scores, summing)
         } else {
-            self.softmax_step(scores, summing)
+            self.softmax_step(range, scores, summing)
         }
     }
 
     fn coords(&self, range: &BlockRange, block: u32) -> Coords<Quad, 2> {
-        Coords::new(Quads, range.work.buffer.read(), block, KEYS, [0, 1].map(|row| self.rows.get(row)))
+        Coords::new(Quads, range.work.buffer.read(), block, KEYS, self.rows.both())
     }
 
     /// Turns `scores` into the waiting probabilities, as soon as the product that is `summing` has left those.
-    fn softmax_step(&mut self, mut scores: Scores, summing: Summing) -> Rescale<2> {
-        let units = &self.args.units;
+    fn softmax_step(&mut self, range: &BlockRange, mut scores: Scores, summing: Summing) -> Rescale<2> {
+        let units = &range.scale.units(&self.args.units);
         let rescale = if TILING.softmax { self.softmax.observe(&mut scores, units) } else { Rescale::NONE };
         self.is_settled = self.softmax.is_settled(units);
         self.wait_for(summing);
@@ -146,8 +144,8 @@ impl<'a> SubTile<'a> {
     }
 
     /// The same without a look at the maxima, unless that turns out to be needed.
-    fn lazy_softmax_step(&mut self, mut scores: Scores, summing: Summing) -> Rescale<2> {
-        let units = &self.args.units;
+    fn lazy_softmax_step(&mut self, range: &BlockRange, mut scores: Scores, summing: Summing) -> Rescale<2> {
+        let units = &range.scale.units(&self.args.units);
         // Without a branch here, the assembler moves the wait ahead of the exponentials.
         let early = if self.is_settled { self.softmax.start_lazily(&scores, units) } else { [0.0; EARLY] };
         self.wait_for(summing);
@@ -207,38 +205,14 @@ impl<'a> SubTile<'a> {
         }
     }
 
-    /// Ends the softmax of a tile. Of the two rows that neighbouring lanes share, each gets the statistics of one.
-    pub fn finish_rows(&mut self) -> RowStats {
-        let [upper, lower] = self.softmax.finish(&self.args.units);
-        if warp::lane().is_multiple_of(2) { upper } else { lower }
+    /// Ends the softmax of a tile.
+    pub fn finish_rows(&mut self, range: &BlockRange) -> RowStats {
+        output::own_row(self.softmax.finish(&range.scale.units(&self.args.units)))
     }
 
-    /// Normalises and stores the output. TMA stores only whole sub-tiles, as the next rows may be another sequence's.
+    /// Normalises and stores the output.
     pub fn store(&mut self, ending: Held<SharedWork>, stats: RowStats) {
-        let (args, work) = (self.args, ending.buffer.read());
-        let own = OutputRow::of_work(args, &work, self.rows.get(warp::lane() % 2), stats, warp::lane() % 4 < 2);
-        let targets = own.of_neighbours();
-        Quad::scale(&mut self.output, targets.map(|target| target.factor));
-        let is_whole = !own.is_f32 && (self.index + 1) * args.schedule.subtile_tokens <= work.tokens;
-        match PLAN.output {
-            Some(offset) if is_whole => {
-                let tile = Tile::<64, { TILING.v_dim }>::nth(shared::base() + offset, self.index);
-                let warpgroup = EPILOGUE.nth(self.index);
-                tma::wait_for_stores();
-                warpgroup.sync();
-                staged::write(staged::matrix_row(tile, cta::thread() / 32 % 4 * 16, warp::lane()), 0, &self.output);
-                let to = |slab| subtile_box(args, &work, self.index, slab);
-                staged::store(tile, (warpgroup, cta::thread().is_multiple_of(128)), self.out, to);
-                tma::commit_stores();
-            }
-            _ => store_quad(&self.output, &targets, 0),
-        }
-        warp::sync();
-        if partial::is_later_segment(args, &ending.buffer.read()) {
-            core::hint::cold_path();
-            let first = warp::uniform(cta::thread() / 32 % 4 * 16);
-            partial::add_segment::<{ TILING.v_dim }>(args, &ending.buffer.read(), self.index, [first, 16]);
-        }
+        output::store(self.args, self.out, (self.index, self.rows), ending.buffer, stats, &mut self.output);
         ending.release();
         self.has_output = false;
     }
@@ -258,24 +232,5 @@ impl<'a> SubTile<'a> {
         if SUBTILES > 1 && condition {
             (if self.index + 1 == SUBTILES { PING_PONG } else { PING_PONG.nth(self.index + 1) }).arrive();
         }
-    }
-}
-
-/// A thread's two rows, in one register: a byte for the token and one for the head of each.
-#[derive(Clone, Copy)]
-struct Rows(u32);
-
-impl Rows {
-    fn new(args: &Args, subtile: u32) -> Self {
-        const { assert!(SUBTILES * 64 < 256) };
-        let rows = Quad::rows().map(|row| Row::new(&args.schedule, subtile, cta::thread() / 32 % 4 * 16 + row));
-        let [upper, lower] = rows.map(|row| row.head << 8 | row.token);
-        // The shuffle hides that they were ever apart.
-        Self(warp::from_lane(lower << 16 | upper, warp::lane()))
-    }
-
-    fn get(self, row: u32) -> Row {
-        let bytes = self.0 >> (16 * row);
-        Row { token: bytes & 0xFF, head: bytes >> 8 & 0xFF }
     }
 }

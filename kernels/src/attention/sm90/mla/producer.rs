@@ -3,9 +3,10 @@
 //! A lone warp takes over a thousand clocks just to find the rows of a block. So each stage has a loader of its own,
 //! which has the time of several blocks for each item, and has found the rows before the stage is free.
 
+use fmha_params::attention::AttentionCall;
 use fmha_params::attention::sm90::mla::KEYS;
 use fmha_params::pipeline::layout::ROW_BYTES;
-use fmha_params::pipeline::{Call, Work};
+use fmha_params::pipeline::Work;
 
 use super::config::{QK_DIM, STAGES, blocks_of, release, works};
 use super::source::KvSource;
@@ -25,10 +26,10 @@ pub fn scheduler(source: impl KvSource) {
     }
 }
 
-fn schedule(source: impl KvSource, call: &impl Call) {
-    let (mut scheduler, mut works) = (ThisWarp::ON_TIME.start(call, KEYS), works().producer());
+fn schedule(source: impl KvSource, call: &impl AttentionCall) {
+    let (mut scheduler, mut works) = (ThisWarp::ON_TIME.start_soon(call, KEYS), works().producer());
     loop {
-        let work = scheduler.next(call, ThisWarp::ON_TIME);
+        let work = ThisWarp::ON_TIME.next_soon(&mut scheduler, call);
         let slot = works.publish(work);
         warp::sync();
         source.prefetch_lists(&slot.read());
@@ -42,7 +43,8 @@ fn schedule(source: impl KvSource, call: &impl Call) {
 /// The whole role of the loader of `stage`.
 pub fn run(source: impl KvSource, stage: u32) {
     let (mut works, mut filler, mut item) = (works().consumer(), Filler::new(stage), stage);
-    Map::new(&source.maps().q).warm();
+    // The second loader starts with keys.
+    Map::new(if stage == 1 && cfg!(family = "sm90_mla") { &source.maps().k.run } else { &source.maps().q }).warm();
     loop {
         let work = works.wait();
         let blocks = blocks_of(work.buffer);
