@@ -29,7 +29,9 @@ crate::entry!(|args: IndexArgs| {
     let (histogram, [scores, maxima, indices]) = (Histogram::new(&team, base), lists.of(cta, row));
     // Selecting chunks takes as long as reading about so many more.
     let has_many = |len: u32| len / Lists::CHUNK > topk + 3 * SPAN / 4;
-    let first_source = |len| if has_many(len) { Source::new(maxima, len / Lists::CHUNK, false) } else { Source::new(scores, len, false) };
+    let first_source = |len| {
+        if has_many(len) { Source::new(maxima, len / Lists::CHUNK, false) } else { Source::new(scores, len, false) }
+    };
     let guess = guess_len(lists, cta, row);
     let mut source = first_source(guess);
     team.sync();
@@ -134,7 +136,9 @@ impl Source {
                 for place in packing::places(team, first + SPAN * team.warp) {
                     let (exists, to) = (place < self.len, shared::base() + MergePlan::COPY + 4 * place);
                     // SAFETY: the array has these entries.
-                    unsafe { copy::exactly::<16>(true, exists, to, self.address + 4 * u64::from(self.entry(exists, place))) };
+                    unsafe {
+                        copy::exactly::<16>(true, exists, to, self.address + 4 * u64::from(self.entry(exists, place)))
+                    };
                 }
                 first += AT_ONCE;
             }

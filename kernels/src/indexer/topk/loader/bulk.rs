@@ -110,7 +110,9 @@ impl RunCopy {
         let reuse = Reuse::of_keys(keys.are_read_once);
         if FORMAT == KeyFormat::Fp4 {
             // SAFETY: the keys lie in a page of the pool, and are aligned.
-            unsafe { copy::bulk_with_reuse(true, (stage.data(self.key, 0), self.from[0], DATA_BYTES * self.len), full, reuse) };
+            unsafe {
+                copy::bulk_with_reuse(true, (stage.data(self.key, 0), self.from[0], DATA_BYTES * self.len), full, reuse)
+            };
         } else {
             for slab in 0..DATA_BYTES.div_ceil(ROW_BYTES) {
                 let (place, to) =
