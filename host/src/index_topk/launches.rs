@@ -46,7 +46,7 @@ impl Launches {
         let sizes = shape.sizes(max_len, topk);
         let batch = Batch { size, q_tokens: queries.extents()[1], kv_tokens, ..Batch::default() };
         let rows = sizes.rows.value();
-        let tiles = Tiles::new(batch, queries.are_ragged(), rows, ratio, topk, format);
+        let tiles = Tiles::new(batch, queries.are_ragged(), rows, ratio, topk, rows == 1 && format != KeyFormat::Fp4);
 
         let of_one = Lists::new(1, rows, topk);
         let (splitting, ctas) = match index.splits.map(saturate).filter(|_| tiles.count > 0) {

@@ -3,8 +3,6 @@
 //! The parts follow each other in the order of the keys. If they hold many scores, the best `topk` *chunks* are selected
 //! first, by their maxima. No other chunk holds a chosen key, since each of those has a better one.
 
-use core::mem::offset_of;
-
 use fmha_params::divide;
 use fmha_params::indexer::{BLOCK, IndexArgs, Lists, MergePlan, Split};
 
@@ -27,28 +25,18 @@ crate::entry!(|args: IndexArgs| {
     let (cta, row) = divide(grid::cta(), lists.rows);
     let mut team = Team::new(TEAM, base + MergePlan::EXCHANGE, warp::index(), MergePlan::WARPS);
     let (histogram, [scores, maxima, indices]) = (Histogram::new(&team, base), lists.of(cta, row));
-    // Selecting chunks takes as long as reading about so many more.
-    let has_many = |len: u32| len / Lists::CHUNK > topk + 3 * SPAN / 4;
-    let first_source = |len| {
-        if has_many(len) { Source::new(maxima, len / Lists::CHUNK, false) } else { Source::new(scores, len, false) }
-    };
-    let guess = guess_len(lists, cta, row);
-    let mut source = first_source(guess);
     team.sync();
     pdl::wait();
     // SAFETY: each CTA of the kernel before has written one.
     let split: Split = unsafe { global::load_as(lists.split(cta)) };
-    if source.len <= AT_ONCE {
-        source.words(&team, source.blocks * BLOCK * team.warp);
-    }
     if row >= warp::uniform(split.rows) {
         return;
     }
     let len = warp::uniform(split.len);
-    if len != guess {
-        source = first_source(len);
-    }
-    let (mut takes_maxima, mut range) = (has_many(len), [0, u32::MAX]);
+    // Selecting chunks takes as long as reading about so many more.
+    let mut takes_maxima = len / Lists::CHUNK > topk + 3 * SPAN / 4;
+    let (address, len) = if takes_maxima { (maxima, len / Lists::CHUNK) } else { (scores, len) };
+    let (mut source, mut range) = (Source::new(address, len, false), [0, u32::MAX]);
     let chosen = loop {
         source.copy(&team);
         let threshold = histogram.threshold(&mut team, &mut source, range, topk, 0);
@@ -76,15 +64,6 @@ crate::entry!(|args: IndexArgs| {
         first += team.threads();
     }
 });
-
-/// The row's entries, as the kernel before has most likely noted them by now. With that, their loads need not wait for the
-/// note's. Whatever is there, the workspace has so many.
-fn guess_len(lists: Lists, cta: u32, row: u32) -> u32 {
-    // SAFETY: the workspace has a `Split` for each CTA.
-    let [rows, len] = [offset_of!(Split, rows), offset_of!(Split, len)]
-        .map(|field| warp::uniform(unsafe { global::load_volatile(lists.split(cta) + field as u64) }));
-    if row < rows { len.min(lists.room(cta)) & !(4 * Lists::CHUNK - 1) } else { 0 }
-}
 
 /// Lists at `offset` in shared memory the places of the scores that reach `threshold`. Returns their count, and the best
 /// score that this thread has met.

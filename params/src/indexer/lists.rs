@@ -98,12 +98,7 @@ impl Lists {
         offsets.map(|offset| self.split(self.ctas) + u64::from(row * self.ctas * (scores + maxima + indices) + offset))
     }
 
-    /// The most entries that a row of the tile which starts in `owner` can have.
-    pub fn room(self, owner: u32) -> u32 {
-        2 * (self.ctas - owner) * self.short * BLOCK
-    }
-
-    /// [Those addresses](Self::of) from entry `first` on, which starts a chunk.
+    /// The same from entry `first` on, which starts a chunk.
     pub fn entries_from(self, owner: u32, row: u32, first: u32) -> [u64; 3] {
         let [scores, maxima, indices] = self.of(owner, row);
         [scores + u64::from(4 * first), maxima + u64::from(first / Self::CHUNK * 4), indices + u64::from(4 * first)]

@@ -2,11 +2,13 @@
 //!
 //! Tiles are either dealt whole, in turn, or laid end to end and cut into an equal share for each CTA, as in stream-K.
 
-use super::{BLOCK, KeyFormat};
+use super::BLOCK;
 use crate::pipeline::Batch;
 use crate::tensor::Memory;
 use crate::{Divisor, Span};
 
+/// What a tile takes beside its blocks, in blocks.
+const TILE_COST: u32 = 3;
 /// What splitting takes beside its blocks: a second selection, and the merge.
 const SPLIT_COST: u32 = 16;
 /// The same where the parts are short, so that only the merge selects.
@@ -26,8 +28,6 @@ pub struct Tiles {
     /// The tiles of a sequence of dense queries.
     per_sequence: Divisor,
     ratio: Divisor,
-    /// What a tile takes beside its blocks, in blocks.
-    pub overhead: u32,
     /// Whether memory bounds the scoring, so that an SM gets faster as others fall idle.
     is_bound_by_memory: bool,
 }
@@ -52,40 +52,37 @@ pub struct Work {
     pub blocks: Span,
 }
 
+impl Work {
+    /// Its length when the tiles are laid end to end.
+    pub fn cost(&self) -> u32 {
+        if self.rows == 0 { 0 } else { self.blocks.len() + TILE_COST }
+    }
+}
+
 impl Tiles {
     /// The tiles of `rows` rows, with `ratio` tokens to a key. The tokens, with `rows - 1` more for each sequence, are
     /// fewer than 2^31.
-    pub fn new(batch: Batch, is_ragged: bool, rows: u32, ratio: u32, topk: u32, format: KeyFormat) -> Self {
+    pub fn new(batch: Batch, is_ragged: bool, rows: u32, ratio: u32, topk: u32, is_bound_by_memory: bool) -> Self {
         let per_sequence = batch.q_tokens.div_ceil(rows).max(1);
         let count = match is_ragged {
             true if batch.size > 0 => (batch.q_tokens + batch.size * (rows - 1)) / rows,
             _ => batch.size * per_sequence,
         };
-        // A lone row's blocks of FP4 are so short that its queries take as long as six.
-        let (overhead, is_bound_by_memory) = match format {
-            KeyFormat::Fp4 if rows == 1 => (6, false),
-            _ => (3, rows == 1),
-        };
         let [rows, per_sequence, ratio] = [rows, per_sequence, ratio].map(Divisor::new);
-        Self { batch, count, topk, rows, per_sequence, ratio, overhead, is_bound_by_memory }
+        Self { batch, count, topk, rows, per_sequence, ratio, is_bound_by_memory }
     }
 
     /// Whether splitting among `ctas` may be worth its launch: the rows may be long, or they are few.
     pub fn may_gain_from_splitting(&self, ctas: Divisor, short: u32) -> bool {
         let blocks = self.batch.kv_tokens.div_ceil(BLOCK);
-        let [total, most] = [self.count, 1].map(|tiles| tiles * (blocks + self.overhead));
+        let [total, most] = [self.count, 1].map(|tiles| tiles * (blocks + TILE_COST));
         self.batch.kv_tokens > self.topk
             && (blocks > SPLIT_COST || Splitting::IfFaster.share(self, ctas, short, [total, most]) > 0)
     }
 
     /// Whether the costs of all tiles are sure to add up to less than 2^30.
     pub fn can_be_split(&self) -> bool {
-        u64::from(self.count) * u64::from(self.batch.kv_tokens.div_ceil(BLOCK) + self.overhead) < 1 << 30
-    }
-
-    /// The length of a `tile` when they are laid end to end.
-    pub fn cost(&self, tile: &Work) -> u32 {
-        if tile.rows == 0 { 0 } else { tile.blocks.len() + self.overhead }
+        u64::from(self.count) * u64::from(self.batch.kv_tokens.div_ceil(BLOCK) + TILE_COST) < 1 << 30
     }
 
     /// The keys that `row` of a tile sees.
@@ -188,7 +185,7 @@ impl Walk {
         while self.tile < tiles.count && self.position < self.share.end {
             let (tile, start) = (tiles.tile(self.tile, memory), self.position);
             self.tile += if is_whole { ctas } else { 1 };
-            self.position += if is_whole { 0 } else { tiles.cost(&tile) };
+            self.position += if is_whole { 0 } else { tile.cost() };
             let end = start + tile.blocks.end;
             let own = Span::new(self.share.start.max(start) - start, self.share.end.min(end) - start);
             let is_first = self.share.contains(start);

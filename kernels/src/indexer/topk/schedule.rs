@@ -16,7 +16,7 @@ pub fn start(args: &IndexArgs, mut team: Team) -> Walk {
     let each = tiles.count.div_ceil(team.threads());
     let first = team.thread() * each;
     for number in first..tiles.count.min(first + each) {
-        let cost = tiles.cost(&tiles.tile(number, ThisWarp::ON_TIME));
+        let cost = tiles.tile(number, ThisWarp::ON_TIME).cost();
         (own, most) = (own + cost, most.max(cost));
     }
     warp::sync();
