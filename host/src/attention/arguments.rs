@@ -41,6 +41,8 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
     }
     let (score_mod, mut schedule) = (score_mod(problem, tensors), pass.schedule);
     schedule.workspace.address = address(Operand::Workspace);
+    let units =
+        Units::new(&score_mod, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max);
     Args {
         q: query_rows(Operand::Q),
         k,
@@ -57,12 +59,18 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         batch: batch(problem, tensors),
         pages: pages(problem, tensors),
         score_mod,
-        units: Units::new(&score_mod, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
+        units: Units { may_fold: score_mod.can_fold() && !problem.batch_invariant, ..units },
         mask: problem.device_mask(),
         schedule,
         rope: Rope { q: query_rows(Operand::QRope), k: key_rows(Operand::KRope) },
-        ranges: Ranges::new(problem.chunk.map(saturate), query_rows(Operand::KeyRanges)),
+        ranges: Ranges::new(problem.chunk.map(saturate), query_rows(Operand::KeyRanges), has_origins(problem)),
     }
+}
+
+/// Whether a tile's blocks may start at any key. A bias and a transposed V are read in aligned pieces.
+fn has_origins(problem: &Problem) -> bool {
+    let Problem { keys, bias, transposed_v, batch_invariant, .. } = problem;
+    matches!(keys, Keys::Dense { .. }) && bias.is_none() && !transposed_v && !batch_invariant
 }
 
 fn score_mod(problem: &Problem, tensors: &Operands) -> ScoreMod {

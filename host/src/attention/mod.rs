@@ -75,12 +75,13 @@ impl Attention {
     /// The kernel that follows all passes, if keys may be hidden between others that a tile sees.
     fn repair(&self) -> Option<(Variant, RepairArgs)> {
         let Problem { queries, heads, dtype, bias, key_ranges, .. } = self.problem;
-        let tile_tokens = self.passes.iter().map(|pass| pass.schedule.tile_tokens).max()?;
+        let block = |pass: &Pass| pass.family.tiling().map_or(0, |tiling| tiling.keys);
+        let reach = self.passes.iter().map(|pass| pass.schedule.tile_tokens + block(pass)).max()?;
         // One query has one range.
         let may_have_gaps = bias.is_some() || key_ranges && queries.extents()[1] > 1;
         (may_have_gaps && queries.batch() > 0).then(|| {
             let [tokens, heads] = [queries.tokens(), heads].map(problem::saturate);
-            let args = RepairArgs::new(tokens, heads, tile_tokens, self.target.slots(Family::Repair));
+            let args = RepairArgs::new(tokens, heads, reach, self.target.slots(Family::Repair));
             (self.target.variant(Family::Repair, dtype), args)
         })
     }

@@ -23,6 +23,8 @@ const CLEARING_CLOCKS: f64 = 4000.0;
 const MEASURING_CLOCKS: f64 = 300.0;
 /// The keys of the short sequences in a skewed batch.
 const SHORT_KEYS: u32 = 448;
+/// The keys that a query is taken to see, if `key_ranges` narrow self-attention.
+const DOCUMENT_KEYS: u32 = 512;
 /// The tiles of a sequence that are priced, to stand for all.
 const SAMPLES: usize = 32;
 
@@ -108,6 +110,8 @@ fn batch(tiles: &Tiles, lengths: Lengths) -> [Alike; 2] {
     let mean =
         |total: usize, longest: u32| saturate(total).saturating_sub(longest).div_ceil(others.max(1)).min(longest);
     let capacity = if tiles.is_sparse() { tiles.blocks * keys } else { problem.keys.capacity() };
+    let is_packed = problem.key_ranges && tiles.queries >= capacity;
+    let mask = if is_packed { problem.device_mask().within_chunks(DOCUMENT_KEYS) } else { problem.device_mask() };
     let alike = |sequences: u32, queries: u32, stored: u32| {
         let Schedule { tile_tokens, head_tiles, .. } = tiles.schedule;
         let count = queries.div_ceil(tile_tokens);
@@ -118,7 +122,7 @@ fn batch(tiles: &Tiles, lengths: Lengths) -> [Alike; 2] {
             let stored = capacity.min(stored.saturating_add(4 * sample as u32));
             match tiles.is_sparse() {
                 true => stored.div_ceil(keys).max(1),
-                false => problem.device_mask().view(first, queries, stored).blocks(tokens, keys).len(),
+                false => mask.view(first, queries, stored).blocks(tokens, keys).len(),
             }
         });
         Alike { count: f64::from(sequences) * f64::from(count) * f64::from(head_tiles), queries, blocks }

@@ -2,8 +2,8 @@
 
 use fmha_params::attention::{Args, AttentionCall};
 use fmha_params::kv::tma::{KeyMaps, Maps, TensorMap, piece_rows};
-use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
 use fmha_params::pipeline::Work;
+use fmha_params::pipeline::layout::{ROW_BYTES, SLAB_COLUMNS};
 
 use super::dense::KeyPlace;
 use super::{prefetch, rope};
@@ -154,9 +154,12 @@ impl<'a> BlockLoader<'a> {
                 break;
             }
             let mut runs = Runs::NONE;
-            for block in work.blocks.start..work.blocks.end {
+            for mut block in work.blocks.start..work.blocks.end {
                 if let Some(throttle) = self.throttle {
                     throttle.reach(&work, block);
+                }
+                if const { matches!(crate::VARIANT.family.tiling(), Some(tiling) if tiling.goes_backwards()) } {
+                    (block, runs) = (work.blocks.start + work.blocks.end - 1 - block, Runs::NONE);
                 }
                 // This warp's latency bounds a CTA's rate, so it reads the page table for as many blocks as it can.
                 if (block + 1) * KEYS > runs.end {

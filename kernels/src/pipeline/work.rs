@@ -4,7 +4,7 @@ use fmha_params::pipeline::Work;
 
 use super::ring::{Consumer, Producer};
 use super::tile::Shared;
-use crate::ptx::{shared, warp};
+use crate::ptx::{Register, shared, warp};
 
 const WORDS: usize = size_of::<Work>() / 4;
 
@@ -39,6 +39,12 @@ impl SharedWork {
             let (address, words) = (self.0 + 16 * i as u32, words.as_chunks::<4>().0[i]);
             crate::ptx::cluster::send_if(warp::lane() == 0, rank, address, words, arrived);
         }
+    }
+
+    /// The same, unknown to the compiler, which would otherwise keep each field's address in a register.
+    pub fn afresh(mut self) -> Self {
+        self.0.pin();
+        self
     }
 
     /// Loads it. The assembler drops the loads of fields that are not used.

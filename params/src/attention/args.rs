@@ -34,9 +34,11 @@ impl Args {
     pub fn keys_of(&self, work: &Work, token: u32, memory: impl Memory) -> Span {
         let token = token.min(work.tokens.saturating_sub(1));
         let query = [work.q_outer, (work.token + token).min(self.batch.q_tokens - 1)];
-        let position = self.mask.position(work.view) + token as i32;
+        let (masked, origin) = (work.view.keys(token), self.ranges.origin(work.key_offset));
+        let position = self.mask.position(work.view).wrapping_add((origin + token) as i32);
         // SAFETY: `q` has that token.
-        unsafe { self.ranges.narrow(work.view.keys(token), query, position, memory) }
+        let own = unsafe { self.ranges.keys(query, position, memory) };
+        Span::new(own.start.saturating_sub(origin).max(masked.start), own.end.saturating_sub(origin).min(masked.end))
     }
 
     /// The lowest start and the highest end that hold a key, for every `step`th of so many `tokens` of `work`, from
@@ -99,8 +101,13 @@ impl Call for Args {
             core::hint::cold_path();
             let [start, end] = self.outer_keys(work, [warp.lane(), W::LANES, work.tokens], warp);
             let [start, end] = [!warp.max(!start), warp.max(end)];
-            work.seen = Span::new(start.min(end), end);
-            work.blocks = work.seen.blocks(keys);
+            let (start, origin) = (start.min(end), self.ranges.origin(start.min(end)));
+            // The keys right after its last token's are those of later queries, so its last block can be loaded whole.
+            let ends_at_own_key = end == (self.mask.position(work.view) as u32).wrapping_add(work.tokens);
+            let loaded = if ends_at_own_key & (start < end) { work.seen.end } else { end };
+            work.seen = Span::new(start - origin, loaded - origin);
+            work.blocks = Span::new(start - origin, end - origin).blocks(keys);
+            (work.view, work.key_offset) = (work.view.counted_from(origin), work.key_offset + origin);
         }
     }
 

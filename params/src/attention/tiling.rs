@@ -51,6 +51,12 @@ impl Tiling {
         self.qk_dim == self.v_dim || self.qk_dim == 576
     }
 
+    /// Whether it goes through a tile's blocks from last to first. Under ALiBi the scores then fall from block to block,
+    /// where otherwise every block would raise the maxima.
+    pub const fn goes_backwards(self) -> bool {
+        self.modifiers
+    }
+
     /// Whether, on Hopper, a sub-tile leaves out the last blocks of a tile if none of its rows sees them. With two
     /// sub-tiles that gains less than the drained pipeline costs.
     pub const fn trims_subtiles(self) -> bool {

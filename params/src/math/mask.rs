@@ -104,6 +104,12 @@ impl View {
         Self { start: keys.start as i32, end: keys.end as i32, limit: keys.end as i32 }
     }
 
+    /// The same where keys count from `origin`.
+    pub fn counted_from(self, origin: u32) -> Self {
+        let [start, end, limit] = [self.start, self.end, self.limit].map(|key| key.saturating_sub(origin as i32));
+        Self { start, end, limit }
+    }
+
     /// The keys that `token` sees.
     pub fn keys(self, token: u32) -> Span {
         let [start, end] = [self.start, self.end].map(|key| (key + token as i32).min(self.limit).max(0) as u32);

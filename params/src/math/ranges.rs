@@ -15,33 +15,41 @@ pub struct Ranges {
     inverse: u64,
     /// The keys in a chunk, or 0.
     chunk: u32,
-    /// How many of the two the call has.
-    count: u32,
+    /// 0 if the call has neither. Else the highest bit is set, and so are all others if it has [`Self::origin`]s.
+    bits: u32,
 }
 
 impl Ranges {
-    /// A `chunk` holds at least one key.
-    pub fn new(chunk: Option<u32>, key_ranges: Rows) -> Self {
-        let count = u32::from(chunk.is_some()) + u32::from(key_ranges.exists());
+    /// A `chunk` holds at least one key. Only dense keys can have `origins`.
+    pub fn new(chunk: Option<u32>, key_ranges: Rows, origins: bool) -> Self {
+        let bits = match chunk.is_some() || key_ranges.exists() {
+            true => 1 << 31 | if origins { u32::MAX } else { 0 },
+            false => 0,
+        };
         let chunk = chunk.map_or(0, |keys| keys.min(MAX_KEYS));
-        Self { key_ranges, inverse: (1u64 << 63).div_ceil(chunk.max(1).into()), chunk, count }
+        Self { key_ranges, inverse: (1u64 << 63).div_ceil(chunk.max(1).into()), chunk, bits }
     }
 
     /// Whether the call has either.
     pub fn is_active(&self) -> bool {
-        self.count != 0
+        self.bits != 0
     }
 
-    /// What is left of `keys` for the query at `[outer, token]` of `q`, which stands at `position`.
+    /// The number from which a tile counts its keys, given the first that it sees. With that one as 0, its first block is
+    /// whole, as in a ragged batch of the same documents.
+    pub fn origin(&self, first: u32) -> u32 {
+        first & self.bits
+    }
+
+    /// The keys that they leave to the query at `[outer, token]` of `q`, which stands at `position`.
     ///
     /// # Safety
     /// That query exists.
-    pub unsafe fn narrow(&self, keys: Span, [outer, token]: [u32; 2], position: i32, memory: impl Memory) -> Span {
-        let Span { mut start, mut end } = keys;
+    pub unsafe fn keys(&self, [outer, token]: [u32; 2], position: i32, memory: impl Memory) -> Span {
+        let Span { mut start, mut end } = Span::ALL;
         if self.chunk != 0 {
             let number = ((u128::from((position as u32) << 1) * u128::from(self.inverse)) >> 64) as u32;
-            start = start.max(number * self.chunk);
-            end = end.min(if position < 0 { 0 } else { (number + 1) * self.chunk });
+            (start, end) = (number * self.chunk, if position < 0 { 0 } else { (number + 1) * self.chunk });
         }
         if self.key_ranges.exists() {
             // SAFETY: there are two numbers for each query.

@@ -13,6 +13,8 @@ use crate::arch::Element;
 pub struct Units {
     /// Whether [`ScoreMod`] must be applied in a pass of its own, before the softmax.
     pub has_score_mod: bool,
+    /// Whether a kernel may instead fold it into the exponentials of some blocks, which rounds otherwise.
+    pub may_fold: bool,
     /// Turns such a number into a score. Always positive.
     pub natural: f32,
     /// Turns it into a power of two.
@@ -42,6 +44,7 @@ impl Units {
         let boost = if true_max && element == Element::F16 { Self::F16_PEAK } else { 0 };
         Self {
             has_score_mod,
+            may_fold: false,
             natural,
             binary,
             rescale_threshold,

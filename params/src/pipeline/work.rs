@@ -9,8 +9,8 @@ use crate::math::mask::View;
 pub struct Work {
     /// The key blocks to visit. Empty only in the `Work` that says there is no more.
     pub blocks: Span,
-    /// The keys that some query of the sequence sees or, under `chunk` or `key_ranges`, from the first to the last that
-    /// the tile sees. V must read as zero outside them.
+    /// The keys that some query of the sequence sees or, under `chunk` or `key_ranges`, only those
+    /// around the tile's own. V must read as zero outside them.
     pub seen: Span,
     /// What its tokens see.
     pub view: View,
@@ -29,7 +29,7 @@ pub struct Work {
     /// Its sequence: its row of the page table, or its index in the outer dimension of keys that are not paged. With
     /// ragged keys or page lists, those have a stride of 0.
     pub kv_outer: u32,
-    /// The index of the sequence's first key in a ragged `k`, or that of its first page in page lists.
+    /// Its [origin](crate::math::ranges::Ranges::origin) in a dense `k`, or the index of the sequence's first key in a ragged one, or that of its first page in page lists.
     pub key_offset: u32,
     /// Its KV head.
     pub kv_head: u32,

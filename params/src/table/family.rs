@@ -136,7 +136,7 @@ impl Family {
 
     /// Whether two CTAs can [share their loads](crate::pipeline::Schedule::shares_loads).
     pub const fn shares_loads(self) -> bool {
-        matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && tiling.qk_dim.div_ceil(64) % 2 == 0 && matches!(tiling.source, Source::Direct))
+        matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && !tiling.modifiers && tiling.qk_dim.div_ceil(64) % 2 == 0 && matches!(tiling.source, Source::Direct))
             || matches!(self, Self::Sm90Mla(Tiling { source: Source::Direct, .. }))
     }
 

@@ -3,7 +3,9 @@
 use fmha::{AlibiSlopes, DType, Format, Mask, Operand};
 
 use super::random;
-use crate::harness::{Case, Hidden, Outcome, Ranges, Suite, Target, compare, compare_with_nan, ensure, for_random};
+use crate::harness::{
+    Case, Data, Hidden, Outcome, Ranges, Suite, Target, compare, compare_with_nan, ensure, for_random,
+};
 
 const WHOLE: [bool; 3] = [true; 3];
 const BIAS_TYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::Bool];
@@ -41,6 +43,10 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_bias_at_the_end_of_f32_hides_nothing", lowest_bias);
     suite.test("a_visible_nan_stays", visible_nan);
     suite.test("long_tiles", long_tiles);
+    // The keys after a tile's last query are loaded on the promise that later queries see them.
+    let padded =
+        |seed| Case { seed, ..Case::single(330, 330, 64).mask(Mask::Causal).key_ranges(Ranges::PaddedDocuments(130)) };
+    suite.cases("padding_after_a_tile", [1, 2, 3].map(padded));
     suite.test("random", |target| {
         let draw = |draw: &mut _| {
             let case = random::attention(draw, target);
@@ -99,14 +105,16 @@ fn visible_nan(target: &Target) -> Outcome {
     compare_with_nan(&target.run(&case, &target.plan(&case)?, &image)?, &expected)
 }
 
-/// Several tiles of several blocks for one CTA, where Hopper stages the bias and takes the softcap from a series.
+/// Several tiles of several blocks for one CTA, where Hopper folds the modifier into a lazy softmax.
 fn long_tiles(target: &Target) -> Outcome {
     for dim in [64, 128] {
         let case = || Case::dense(&[(128, 400)], 2, dim).kv_heads(1).with(|problem| problem.max_sms(1));
         target.check(&case().bias(DType::Bf16, WHOLE, Hidden::Scattered))?;
         target.check(&case().mask(Mask::Causal).bias(DType::Bool, WHOLE, Hidden::Scattered))?;
         // Under this cap some blocks have a score past the series' reach, and some have none.
-        target.check(&case().with(|problem| problem.softcap(4.4)))?;
+        target.check(&case().with(|problem| problem.softcap(5.6)))?;
+        target.check(&case().mask(Mask::Causal).alibi().data(Data::Rising))?;
+        target.check(&case().key_ranges(Ranges::Trimmed).alibi())?;
     }
     Ok(())
 }

@@ -164,7 +164,7 @@ impl Compiler {
                     Family::Sm80Sparse(_)
                         | Family::Sm100Dense(Tiling { qk_dim: 192, .. } | Tiling { source: Source::Converted, .. }, _)
                 )
-            || variant.family.tiling().is_some_and(|tiling| tiling.subtiles == 3)
+            || variant.family.tiling().is_some_and(|tiling| tiling.subtiles == 3 || tiling.modifiers)
         {
             // Nor have these a register for what LLVM would compute once for two roles.
             command.arg("-Cllvm-args=-disable-machine-cse");

@@ -12,11 +12,7 @@ use crate::math::fragment::Fragment;
 use crate::ptx::{Register, global, keep_rolled, math};
 
 /// The values that one turn of the loop loads. Every kernel has this code, so it is kept short.
-const GROUP: usize = match crate::VARIANT.family.tiling() {
-    Some(tiling) if tiling.modifiers && tiling.v_dim <= 128 => 16,
-    _ if cfg!(family = "sm90_mla") => 4,
-    _ => 8,
-};
+const GROUP: usize = 8;
 
 /// Multiplies the scores by `factor`, and adds it. Nothing is read past the last key that the tile sees.
 pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: usize>(

@@ -1,10 +1,10 @@
 //! Score modifiers. A new one is a file here, a line in [`apply`], and its arguments in
 //! [`fmha_params::math::score_mod`]. No kernel's own files change.
 
-mod alibi;
+pub mod alibi;
 pub mod bias;
 mod sink_bias;
-mod softcap;
+pub mod softcap;
 
 use fmha_params::attention::{Args, AttentionCall, Source, Tiling};
 
@@ -35,10 +35,7 @@ pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: us
     // A bias that comes alone applies the scale as it is added.
     let (scale, mut factor) = (score_mod.scale * key_scale, 1.0);
     if score_mod.softcap.is_active() {
-        match IS_SPECIALISED {
-            true => softcap::apply_by_series(scores, scale, &score_mod.softcap),
-            false => softcap::apply(scores, scale, &score_mod.softcap),
-        }
+        softcap::apply(scores, scale, &score_mod.softcap);
     } else if has_bias & !has_alibi {
         factor = scale;
     } else {

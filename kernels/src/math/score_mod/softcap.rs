@@ -2,43 +2,57 @@
 //! would make 0.025 of a score.
 
 use core::array::from_fn;
-use core::f32::consts::LN_2;
+use core::f32::consts::{LN_2, LOG2_E};
 
 use fmha_params::math::score_mod::Softcap;
 
-use crate::ptx::{math, warp};
+use crate::math::softmax::Exponents;
+use crate::ptx::math;
 
 /// Multiplies dot products by `scale`, and caps them. It takes the special-function unit twice for each.
-pub fn apply<const N: usize>(scores: &mut [f32; N], scale: f32, softcap: &Softcap) {
-    *scores = scores.map(|product| by_exponential(product, scale, softcap));
+pub fn apply<const N: usize>(scores: &mut [f32; N], scale: f32, &Softcap { cap, inverse, .. }: &Softcap) {
+    // The argument of tanh is `y ln(2) / 2`.
+    const CUBIC: f32 = -LN_2 * LN_2 / 12.0;
+    let factor = (scale * inverse).clamp(f32::MIN, f32::MAX);
+    *scores = scores.map(|product| {
+        let y = product * factor;
+        // Under a huge cap `y` underflows, so the leading term does not come from it.
+        let near_zero = product * math::fma(y * y, scale * CUBIC, scale);
+        let elsewhere = cap * math::fma(math::reciprocal(math::exp2(y) + 1.0), -2.0, 1.0);
+        if y.abs() < 0.18 { near_zero } else { elsewhere }
+    });
 }
 
-/// The same for the call's own `scale`, without that unit unless some product of the warp's is large. Each product gets
-/// the same bits either way.
-pub fn apply_by_series<const N: usize>(scores: &mut [f32; N], scale: f32, softcap: &Softcap) {
-    let largest: [f32; 4] = from_fn(|chain| (0..N / 4).fold(0.0, |most, i| scores[4 * i + chain].abs().max(most)));
-    if warp::any(largest.into_iter().fold(0.0, f32::max) >= softcap.reach) {
-        core::hint::cold_path();
-        *scores = scores.map(|product| {
-            let [near, far] = [by_series(product, softcap), by_exponential(product, scale, softcap)];
-            if product.abs() < softcap.reach { near } else { far }
-        });
-    } else {
-        *scores = scores.map(|product| by_series(product, softcap));
+/// The same by a series, without that unit, folded into the exponents of a lazy step. It fails on large products.
+pub struct Folded {
+    series: [f32; 5],
+    reach: f32,
+    /// Sums of the products' fourth powers. They bound the largest at half the cost of its maximum.
+    bounds: [f32; 2],
+}
+
+impl Folded {
+    /// For one block.
+    pub fn new(softcap: &Softcap) -> Self {
+        Self { series: softcap.series.map(|term| term * LOG2_E), reach: softcap.reach, bounds: [0.0; 2] }
     }
 }
 
-fn by_series(product: f32, softcap: &Softcap) -> f32 {
-    let ([rest @ .., last], square) = (softcap.series, product * product);
-    product * rest.into_iter().rfold(last, |sum, coefficient| math::fma(sum, square, coefficient))
+impl Exponents for Folded {
+    fn of_pair(&mut self, _: usize, products: [f32; 2], offset: f32) -> [f32; 2] {
+        from_fn(|i| {
+            let square = products[i] * products[i];
+            self.bounds[i] = math::fma(square, square, self.bounds[i]);
+            math::fma(products[i], evaluate(self.series, square), offset)
+        })
+    }
+
+    fn have_failed(&self) -> bool {
+        let square = self.reach * self.reach;
+        self.bounds[0].max(self.bounds[1]) >= square * square
+    }
 }
 
-fn by_exponential(product: f32, scale: f32, &Softcap { cap, inverse, .. }: &Softcap) -> f32 {
-    // The argument of tanh is `y ln(2) / 2`.
-    const CUBIC: f32 = -LN_2 * LN_2 / 12.0;
-    let y = product * (scale * inverse).clamp(f32::MIN, f32::MAX);
-    // Under a huge cap `y` underflows, so the leading term does not come from it.
-    let near_zero = product * math::fma(y * y, scale * CUBIC, scale);
-    let elsewhere = cap * math::fma(math::reciprocal(math::exp2(y) + 1.0), -2.0, 1.0);
-    if y.abs() < 0.18 { near_zero } else { elsewhere }
+fn evaluate([rest @ .., last]: [f32; 5], square: f32) -> f32 {
+    rest.into_iter().rfold(last, |sum, coefficient| math::fma(sum, square, coefficient))
 }

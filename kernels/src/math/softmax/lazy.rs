@@ -16,6 +16,25 @@ use crate::ptx::{math, pin};
 /// A little under the probability of a score that passes its maximum by the rescale threshold.
 const SUSPECT_SUM: f32 = 0.98 * (1 << Units::HEADROOM) as f32;
 
+/// How a lazy step gets from a block's numbers to powers of two. A score modifier that is folded in here runs between the
+/// exponentials, while they keep the special-function unit busy.
+pub trait Exponents {
+    /// Those of the two `scores` in the registers from `first` on, whose row has this `offset`.
+    fn of_pair(&mut self, first: usize, scores: [f32; 2], offset: f32) -> [f32; 2];
+
+    /// Whether any so far was wrong, so that the step must be taken in the ordinary way.
+    fn have_failed(&self) -> bool {
+        false
+    }
+}
+
+/// Scores that need no modifier, or have had it.
+impl Exponents for &Units {
+    fn of_pair(&mut self, _: usize, scores: [f32; 2], offset: f32) -> [f32; 2] {
+        math::fma_two(scores, self.binary, offset)
+    }
+}
+
 impl<F: RowFold<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
     /// Whether the next step may be lazy.
     pub fn is_settled(&self, units: &Units) -> bool {
@@ -24,24 +43,32 @@ impl<F: RowFold<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
     }
 
     /// The first few probabilities of a step whose probabilities stay in registers.
-    pub fn start_lazily<const N: usize, const FEW: usize>(&self, scores: &[f32; N], units: &Units) -> [f32; FEW] {
-        let mut probs = from_fn(|i| self.exp_pair(scores, i / 2, units)[i % 2]);
+    pub fn start_lazily<const N: usize, const FEW: usize>(
+        &self,
+        scores: &[f32; N],
+        exponents: &mut impl Exponents,
+    ) -> [f32; FEW] {
+        let mut probs = [0.0; FEW];
+        for i in 0..FEW / 2 {
+            [probs[2 * i], probs[2 * i + 1]] = self.lazy_pair(scores, i, exponents);
+        }
         pin(&mut probs);
         probs
     }
 
-    /// All its probabilities, packed, and summed in the order of [`Self::step`]. Or none, if that must be taken
-    /// instead.
+    /// All its probabilities, packed, and summed in the order of [`Self::step`]. Also whether they are right:
+    /// if not, that must be taken instead.
     pub fn finish_lazily<const N: usize, const FEW: usize, const PAIRS: usize>(
         &mut self,
         is_settled: bool,
         scores: &[f32; N],
         first: [f32; FEW],
-        units: &Units,
-    ) -> Option<[u32; PAIRS]> {
+        exponents: &mut impl Exponents,
+    ) -> ([u32; PAIRS], bool) {
         let mut chains = [0.0; 4];
         let mut packed = from_fn(|i| {
-            let pair = if 2 * i < FEW { [first[2 * i], first[2 * i + 1]] } else { self.exp_pair(scores, i, units) };
+            let pair =
+                if 2 * i < FEW { [first[2 * i], first[2 * i + 1]] } else { self.lazy_pair(scores, i, exponents) };
             let chain = i % 2 * 2;
             [chains[chain], chains[chain + 1]] =
                 if i < 2 { pair } else { math::add_two([chains[chain], chains[chain + 1]], pair) };
@@ -53,10 +80,17 @@ impl<F: RowFold<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
         });
         pin(&mut packed);
         let sums = Self::fold_rows(&chains, |a, b| a + b);
-        (!F::any(!is_settled | are_suspect(sums))).then(|| {
+        let are_right = !F::any(!is_settled | are_suspect(sums) | exponents.have_failed());
+        if are_right {
             self.add(sums);
-            packed
-        })
+        }
+        (packed, are_right)
+    }
+
+    fn lazy_pair<const N: usize>(&self, scores: &[f32; N], pair: usize, exponents: &mut impl Exponents) -> [f32; 2] {
+        exponents
+            .of_pair(2 * pair, [scores[2 * pair], scores[2 * pair + 1]], self.offset[F::row(2 * pair)])
+            .map(math::exp2)
     }
 
     /// A whole step, lazy or not, that gives the probabilities to `write`, eight at a time and perhaps twice.

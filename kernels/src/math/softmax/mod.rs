@@ -12,4 +12,5 @@ mod polynomial;
 pub mod range;
 pub mod swapped;
 
+pub use lazy::Exponents;
 pub use online::{Rescale, RowStats, Softmax};

@@ -98,7 +98,7 @@ impl<F: RowFold<ROWS>, const ROWS: usize> Softmax<F, ROWS> {
     }
 
     /// The probabilities of two neighbouring scores, under the maximum as it stands.
-    pub(super) fn exp_pair<const N: usize>(&self, scores: &[f32; N], pair: usize, units: &Units) -> [f32; 2] {
+    fn exp_pair<const N: usize>(&self, scores: &[f32; N], pair: usize, units: &Units) -> [f32; 2] {
         let offset = self.offset[F::row(2 * pair)];
         math::fma_two([scores[2 * pair], scores[2 * pair + 1]], units.binary, offset).map(math::exp2)
     }

@@ -51,7 +51,7 @@ fn run(args: &Args, repair: &RepairArgs) {
 /// Whether `key_ranges` may have left a gap in a tile that holds some of `rows`. There is none if each token sees its own key.
 fn may_have_gaps(args: &Args, repair: &RepairArgs, rows: Span) -> bool {
     let [first, last] = [rows.start, rows.end - 1].map(|row| divide(row, repair.heads).0);
-    let (mut token, end) = (first.saturating_sub(repair.tile_tokens), repair.tokens.min(last + repair.tile_tokens));
+    let (mut token, end) = (first.saturating_sub(repair.reach), repair.tokens.min(last + repair.reach));
     let mut misses_itself = false;
     while token < end {
         let work = work_of(args, (token + cta::thread()).min(end - 1));

@@ -34,4 +34,11 @@ impl ScoreMod {
         let adds = self.sink_bias.is_active() || self.alibi.is_active() || self.bias.is_active();
         !has_plain_scale || self.softcap.is_active() || adds
     }
+
+    /// Whether it is just one of a softcap, ALiBi and a staged bias, in a range where that can be folded into an exponent.
+    pub fn can_fold(&self) -> bool {
+        let given = [self.softcap.is_active(), self.alibi.is_active(), self.bias.is_active()];
+        let foldable = [self.softcap.reach != 0.0, true, self.bias.staged_size != 0];
+        self.scale.abs() < 1e12 && (0..3).any(|one| foldable[one] && given == [0, 1, 2].map(|at| at == one))
+    }
 }

@@ -2,8 +2,10 @@
 
 use fmha_params::Span;
 use fmha_params::attention::Args;
+use fmha_params::pipeline::Work;
 
-use super::config::{IS_CONVERTED, KEYS, QueryTile, TILING};
+use super::config::{FOLDS_SOFTCAP, IS_CONVERTED, KEYS, QueryTile, TILING};
+use super::staged_bias;
 use crate::math::scores;
 use crate::pipeline::ring::{Consumer, Held};
 use crate::pipeline::work::SharedWork;
@@ -13,7 +15,7 @@ use crate::ptx::warp;
 const TRIMS: bool = TILING.trims_subtiles();
 
 /// Beside the warps that copy there are no registers for a lazy softmax, and those warps set the speed anyway.
-const HAS_PLAIN_STEPS: bool = TILING.softmax && !IS_CONVERTED && !TILING.modifiers;
+const HAS_PLAIN_STEPS: bool = TILING.softmax && !IS_CONVERTED;
 
 /// What the main loop keeps of a tile.
 pub struct BlockRange {
@@ -55,8 +57,14 @@ impl BlockRange {
         let may_be_plain = !args.units.has_score_mod & (args.units.rescale_threshold != 0.0);
         let plain = Span::new(unmasked.start, if may_be_plain { unmasked.end.min(end - 1).min(common_end) } else { 0 });
         let plain = if HAS_PLAIN_STEPS { plain } else { Span::default() };
+        let plain = if TILING.modifiers { folded_turns(args, &work, blocks, unmasked) } else { plain };
         let _ = queries.wait();
         (blocks.start, Self { work: held, end, common_end, unmasked, plain })
+    }
+
+    /// The block of a `turn` in a kernel that goes backwards, where `end` and `plain` count turns.
+    pub fn block_of(&self, turn: u32) -> u32 {
+        self.work.buffer.read().blocks.start + (self.end - 1 - turn)
     }
 
     pub fn exists(&self) -> bool {
@@ -72,4 +80,16 @@ impl BlockRange {
     pub fn blocks_left_out(&self) -> u32 {
         if TRIMS { warp::uniform(self.work.buffer.read().blocks.end) - self.end } else { 0 }
     }
+}
+
+/// The turns in which a kernel for score modifiers can fold the call's one into a lazy softmax.
+fn folded_turns(args: &Args, work: &Work, blocks: Span, unmasked: Span) -> Span {
+    let score_mod = &args.score_mod;
+    let before_rows = warp::uniform((args.mask.position(work.view).saturating_add(1)).max(0) as u32 / KEYS);
+    let end = unmasked.end.min(blocks.end).min(if score_mod.alibi.is_active() { before_rows } else { u32::MAX });
+    let (start, sum) = (unmasked.start.max(blocks.start), blocks.start + blocks.end);
+    let can_fold = args.units.may_fold
+        & (FOLDS_SOFTCAP | !score_mod.softcap.is_active())
+        & (!score_mod.bias.is_active() | staged_bias::is_used(args));
+    if can_fold & (start < end) { Span::new(sum - end, sum - start) } else { Span::default() }
 }

@@ -14,6 +14,9 @@ pub const IS_CONVERTED: bool = matches!(TILING.source, Source::Converted);
 /// The warps that fill a stage of K or V.
 pub const LOADERS: u32 = if IS_CONVERTED { copier_warps(TILING) } else { 1 };
 
+/// Whether a kernel for score modifiers folds the softcap too. At D 64 that loop spills.
+pub const FOLDS_SOFTCAP: bool = TILING.v_dim > 64;
+
 /// Registers for a thread that loads, one that computes and one that copies.
 pub const REGISTERS: (u32, u32, u32) = match (SUBTILES, IS_CONVERTED) {
     (3, _) => (32, 160, KEPT),

@@ -12,7 +12,7 @@
 //!
 //! | | |
 //! |---|---|
-//! | Shared memory | Q, the stages of K and of V, and the staged output: [`SharedPlan`](fmha_params::attention::sm90::dense::SharedPlan) |
+//! | Shared memory | Q, the stages of K and of V, the staged output, and perhaps a [`staged_bias`]: [`SharedPlan`](fmha_params::attention::sm90::dense::SharedPlan) |
 //! | Barriers | a pair of mbarriers for each stage of the [`Rings`]; `PING_PONG` and `EPILOGUE` for each sub-tile: [`config`] |
 
 mod block_range;

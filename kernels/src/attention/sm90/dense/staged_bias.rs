@@ -11,62 +11,89 @@ use crate::epilogue::staged;
 use crate::math::coords::Coords;
 use crate::math::fragment::Quad;
 use crate::pipeline::tile::{Shared, Tile};
-use crate::ptx::{copy, cta, global, math, mma, shared, warp};
+use crate::ptx::{copy, cta, math, mma, shared, warp};
 
-/// Whether the bias of `block` comes this way.
+/// Whether the call's bias can come this way.
+pub fn is_used(args: &Args) -> bool {
+    PLAN.bias.is_some() && args.score_mod.bias.staged_size != 0
+}
+
+/// Whether that of `block` does. It may be the one before the tile's first.
 pub fn takes(args: &Args, work: &Work, block: u32) -> bool {
-    let bias = &args.score_mod.bias;
-    PLAN.bias.is_some()
-        && bias.staged_size != 0
-        && warp::any((block < work.blocks.end) & ((block + 1) * KEYS <= work.seen.end))
+    is_used(args) && warp::any(work.blocks.contains(block) & (block < work.seen.end / KEYS))
 }
 
-/// Starts the copies for a `block` that it [`takes`], of the tile and the rows that `at` has.
-pub fn start(args: &Args, at: &Coords<Quad, 2>, block: u32) {
-    let (bias, lane) = (&args.score_mod.bias, warp::lane_afresh());
-    let (place, bytes) = (buffer().place(lane / 4, lane % 4 * 8), KEYS * bias.size);
-    for row in 0..2 {
-        let [outer, token, head] = at.query(at.rows[row]);
-        let from = bias.rows.at(outer, token, head) + u64::from(block * bytes + lane % 4 * 16);
-        for part in 0..KEYS / 32 {
-            if part < KEYS / 64 || bias.size == 2 {
+/// Where a thread's copies for one block come from.
+#[derive(Clone, Copy)]
+pub struct Source([u64; 2]);
+
+impl Source {
+    /// For a `block` of the tile and the rows that `at` has.
+    pub fn of(args: &Args, at: &Coords<Quad, 2>, block: u32) -> Self {
+        let bias = &args.score_mod.bias;
+        Self(at.rows.map(|row| {
+            let [outer, token, head] = at.query(row);
+            bias.rows.at(outer, token, head) + u64::from(block * KEYS * bias.size + warp::lane_afresh() % 4 * 16)
+        }))
+    }
+
+    /// Moves to the block before.
+    pub fn go_back(&mut self, args: &Args) {
+        self.0 = self.0.map(|row| row.wrapping_sub(u64::from(KEYS * args.score_mod.bias.size)));
+    }
+
+    /// Starts the copies.
+    ///
+    /// # Safety
+    /// It [`takes`] that block.
+    pub unsafe fn start(self, args: &Args, Buffer { tile, lane }: Buffer) {
+        let place = tile.place(lane / 4, lane % 4 * 8);
+        for (row, part) in (0..KEYS / 16).map(|index| (index % 2, index / 2)) {
+            if part < KEYS / 64 || args.score_mod.bias.size == 2 {
                 // SAFETY: the row is aligned, and has a value for each key that the tile sees.
-                unsafe { copy::start(place.at(8 * row as u32, 32 * part), from + u64::from(64 * part), 16) };
+                unsafe { copy::start(place.at(8 * row, 32 * part), self.0[row as usize] + u64::from(64 * part), 16) };
             }
         }
-        if PREFETCH {
-            global::prefetch(from + u64::from(bytes + lane % 4 * 48));
-        }
+        copy::commit();
     }
-    copy::commit();
 }
-const PREFETCH: bool = true;
 
-/// Multiplies the scores of the block that was started last by `factor`, and adds its bias.
-pub fn add<const N: usize>(args: &Args, scores: &mut [f32; N], factor: f32) {
-    copy::wait::<0>();
-    warp::sync();
-    let lane = warp::lane_afresh();
-    if args.score_mod.bias.size == 2 {
-        let place = staged::matrix_row(buffer(), 0, lane);
-        for step in 0..N / 8 {
-            let values: [f32; 8] = math::unpack_all(&mma::load_matrices(place.at(0, 16 * step as u32)));
-            (0..8).for_each(|i| scores[8 * step + i] = math::fma(scores[8 * step + i], factor, values[i]));
-        }
-    } else {
-        // A lane's two bytes of each eight are one half of a word.
-        let (place, shift) = (buffer().place(lane / 4, lane & 2), lane % 2 * 16);
-        for pair in 0..N / 2 {
-            let word = shared::load(place.at(pair as u32 % 2 * 8, pair as u32 / 2 * 4));
-            for i in 0..2 {
-                let is_visible = word & 0xFF << (shift + 8 * i as u32) != 0;
-                scores[2 * pair + i] = if is_visible { scores[2 * pair + i] * factor } else { f32::NEG_INFINITY };
+/// A warp's room for one block, and the thread's lane in that warp.
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    tile: Tile<16, { KEYS.next_multiple_of(64) }>,
+    lane: u32,
+}
+
+impl Buffer {
+    /// Found through a shuffle, or its addresses would hold registers through the whole kernel.
+    pub fn of_thread() -> Self {
+        let thread = warp::from_lane(cta::thread(), warp::lane());
+        Self { tile: Tile::nth(shared::base() + PLAN.bias.unwrap_or(0), thread / 32 - 4), lane: thread % 32 }
+    }
+
+    /// Multiplies the scores of the block that was started last by `factor`, and adds its bias.
+    pub fn add<const N: usize>(self, args: &Args, scores: &mut [f32; N], factor: f32) {
+        copy::wait::<0>();
+        warp::sync();
+        let Self { tile, lane } = self;
+        if args.score_mod.bias.size == 2 {
+            let place = staged::matrix_row(tile, 0, lane);
+            for step in 0..N / 8 {
+                let values: [f32; 8] = math::unpack_all(&mma::load_matrices(place.at(0, 16 * step as u32)));
+                (0..8).for_each(|i| scores[8 * step + i] = math::fma(scores[8 * step + i], factor, values[i]));
+            }
+        } else {
+            // A lane's two bytes of each eight are one half of a word.
+            let (place, shift) = (tile.place(lane / 4, lane & 2), lane % 2 * 16);
+            for pair in 0..N / 2 {
+                let word = shared::load(place.at(pair as u32 % 2 * 8, pair as u32 / 2 * 4));
+                for i in 0..2 {
+                    let is_visible = word & 0xFF << (shift + 8 * i as u32) != 0;
+                    scores[2 * pair + i] = if is_visible { scores[2 * pair + i] * factor } else { f32::NEG_INFINITY };
+                }
             }
         }
+        warp::sync();
     }
-    warp::sync();
-}
-
-fn buffer() -> Tile<16, { KEYS.next_multiple_of(64) }> {
-    Tile::nth(shared::base_afresh() + PLAN.bias.unwrap_or(0), cta::thread() / 32 - 4)
 }

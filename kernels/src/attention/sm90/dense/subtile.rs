@@ -10,29 +10,35 @@ use fmha_params::kv::tma::Maps;
 use fmha_params::pipeline::Row;
 
 use super::block_range::BlockRange;
-use super::config::{EPILOGUE, KEYS, KeyTile, PING_PONG, PLAN, QueryTile, Rings, SUBTILES, TILING, ValueTile};
-use super::staged_bias;
+use super::config::{
+    EPILOGUE, FOLDS_SOFTCAP, KEYS, KeyTile, PING_PONG, PLAN, QueryTile, Rings, SUBTILES, TILING, ValueTile,
+};
+use super::staged_bias::{self, Buffer, Source};
 use crate::attention::sm90::mma::{self, InFlight};
 use crate::epilogue::{OutputRow, partial, staged, store_quad};
 use crate::kv::tma::{sharing_ctas, subtile_box};
 use crate::math::coords::Coords;
 use crate::math::fragment::{Fragment, Quad, Quads};
+use crate::math::score_mod::{alibi, softcap};
 use crate::math::scores;
-use crate::math::softmax::{Rescale, RowStats, Softmax};
+use crate::math::softmax::{Exponents, Rescale, RowStats, Softmax};
 use crate::pipeline::ring::{Consumer, Held};
 use crate::pipeline::tile::{Shared, Tile};
 use crate::pipeline::work::SharedWork;
 use crate::ptx::tma::{self, Map};
 use crate::ptx::{cta, math, shared, warp};
 
-const LAZY: bool = true;
 const CHANNELS: usize = TILING.v_dim as usize / 2;
 type Scores = [f32; KEYS as usize / 2];
 type Probs = [u32; KEYS as usize / 4];
 
 /// The probabilities that a plain step makes while `P V` still runs, each in a register of its own. Three sub-tiles
 /// have none to spare.
-const EARLY: usize = if SUBTILES < 3 { 16 } else { 0 };
+const EARLY: usize = match SUBTILES {
+    3 => 0,
+    _ if TILING.modifiers && TILING.v_dim > 128 => 8,
+    _ => 16,
+};
 
 /// The warpgroup's state between two steps: `probs` belong to a block whose `P V` has not been started.
 pub struct SubTile<'a> {
@@ -97,39 +103,108 @@ impl<'a> SubTile<'a> {
     /// The same for a plain block, with the same bits.
     pub fn plain_step(&mut self) -> Rescale<2> {
         let (scores, summing) = self.multiply(true, true);
-        self.lazy_softmax_step(scores, summing)
+        if self.try_lazily(self.is_settled, &scores, summing, &self.args.units) {
+            Rescale::NONE
+        } else {
+            self.retry(scores)
+        }
     }
 
-    /// The step of the kernels for score modifiers.
-    pub fn modified_step(&mut self, range: &BlockRange, block: u32, has_probs: bool) -> Rescale<2> {
-        let (args, work) = (self.args, range.work.buffer);
-        let is_first = warp::any(block == work.read().blocks.start);
-        if is_first && staged_bias::takes(args, &work.read(), block) {
-            staged_bias::start(args, &self.coords(range, block), block);
+    /// [`Self::step`] in the kernels for score modifiers, which go backwards. `turn` counts as blocks otherwise do.
+    pub fn modified_step(&mut self, range: &BlockRange, turn: u32, has_probs: bool) -> Rescale<2> {
+        let (args, work, block) = (self.args, range.work.buffer, warp::uniform(range.block_of(turn)));
+        let stage = |subtile: &Self, block| {
+            if staged_bias::takes(args, &work.afresh().read(), block) {
+                // SAFETY: it takes that block.
+                unsafe { Source::of(args, &subtile.coords(range, block), block).start(args, Buffer::of_thread()) };
+            }
+        };
+        if block + 1 == range.end {
+            stage(self, block);
         }
         let (mut scores, summing) = self.multiply(true, has_probs);
-        self.query.release_if(block + 1 == range.end);
+        self.query.release_if(turn + 1 == range.end);
         let at = || self.coords(range, block);
         scores::prepare_with(&mut scores, args, !range.unmasked.contains(block), at, |scores, factor| {
-            let is_staged = staged_bias::takes(args, &work.read(), block);
+            let is_staged = staged_bias::takes(args, &work.afresh().read(), block);
             if is_staged {
-                staged_bias::add(args, scores, factor);
-                if staged_bias::takes(args, &work.read(), block + 1) {
-                    staged_bias::start(args, &at(), block + 1);
-                }
+                Buffer::of_thread().add(args, scores, factor);
             }
+            stage(self, block.wrapping_sub(1));
             is_staged
         });
-        // Under ALiBi the scores rise from block to block, and a lazy step would mostly be in vain.
-        if LAZY && self.is_settled & !is_first & !args.score_mod.alibi.is_active() {
-            self.lazy_softmax_step(scores, summing)
+        self.softmax_step(scores, summing)
+    }
+
+    /// The plain steps of those kernels from `turn` on, for a call with one modifier and rows that are
+    /// [settled](Self::is_settled). They stop after one that could not be lazy, and give the next turn.
+    pub fn folded_steps(&mut self, range: &BlockRange, mut turn: u32) -> u32 {
+        let (args, score_mod) = (self.args, &self.args.score_mod);
+        let (scores, is_done) = if FOLDS_SOFTCAP && score_mod.softcap.is_active() {
+            self.lazy_steps(range, &mut turn, |_, _| softcap::Folded::new(&score_mod.softcap))
+        } else if !staged_bias::is_used(args) {
+            let mut alibi = alibi::Folded::new(args, &self.coords(range, range.block_of(turn)));
+            self.lazy_steps(range, &mut turn, |_, _| alibi.go_back(KEYS))
         } else {
-            self.softmax_step(scores, summing)
+            let (block, buffer) = (range.block_of(turn), Buffer::of_thread());
+            let mut source = Source::of(args, &self.coords(range, block), block);
+            self.lazy_steps(range, &mut turn, |scores, is_last| {
+                buffer.add(args, scores, score_mod.scale);
+                source.go_back(args);
+                if !is_last {
+                    // SAFETY: the tile has this block, and sees keys after it.
+                    unsafe { source.start(args, buffer) };
+                }
+                &args.units
+            })
+        };
+        if !is_done {
+            core::hint::cold_path();
+            let mut scores = scores;
+            if FOLDS_SOFTCAP && score_mod.softcap.is_active() {
+                softcap::apply(&mut scores, score_mod.scale, &score_mod.softcap);
+            } else if !staged_bias::is_used(args) {
+                scores = scores.map(|product| product * score_mod.scale);
+                alibi::apply::<Quad, Args, _, _>(&mut scores, args, &self.coords(range, range.block_of(turn - 1)));
+            }
+            let rescale = self.retry(scores);
+            self.rescale(rescale);
         }
+        turn
+    }
+
+    /// Their loop. `prepare` gets each block's products, and whether it is the tile's last. Gives the last block's, and
+    /// whether that is done.
+    fn lazy_steps<E: Exponents>(
+        &mut self,
+        range: &BlockRange,
+        turn: &mut u32,
+        mut prepare: impl FnMut(&mut Scores, bool) -> E,
+    ) -> (Scores, bool) {
+        loop {
+            let (mut scores, summing) = self.multiply(true, true);
+            *turn += 1;
+            self.query.release_if(*turn == range.end);
+            let exponents = prepare(&mut scores, *turn == range.end);
+            // This is true, which the compiler must not know.
+            let is_settled = self.args.units.rescale_threshold != 0.0;
+            if !self.try_lazily(is_settled, &scores, summing, exponents) {
+                return (scores, false);
+            }
+            if *turn == range.plain.end {
+                return (scores, true);
+            }
+        }
+    }
+
+    /// Whether every row has a maximum under which a step can be lazy.
+    pub fn is_settled(&self) -> bool {
+        self.is_settled
     }
 
     fn coords(&self, range: &BlockRange, block: u32) -> Coords<Quad, 2> {
-        Coords::new(Quads, range.work.buffer.read(), block, KEYS, [0, 1].map(|row| self.rows.get(row)))
+        let work = if TILING.modifiers { range.work.buffer.afresh() } else { range.work.buffer };
+        Coords::new(Quads, work.read(), block, KEYS, [0, 1].map(|row| self.rows.get(row)))
     }
 
     /// Turns `scores` into the waiting probabilities, as soon as the product that is `summing` has left those.
@@ -145,17 +220,26 @@ impl<'a> SubTile<'a> {
         rescale
     }
 
-    /// The same without a look at the maxima, unless that turns out to be needed.
-    fn lazy_softmax_step(&mut self, mut scores: Scores, summing: Summing) -> Rescale<2> {
-        let units = &self.args.units;
+    /// The same without a look at the maxima, if the rows are settled. Says whether that went well.
+    fn try_lazily(
+        &mut self,
+        is_settled: bool,
+        scores: &Scores,
+        summing: Summing,
+        mut exponents: impl Exponents,
+    ) -> bool {
         // Without a branch here, the assembler moves the wait ahead of the exponentials.
-        let early = if self.is_settled { self.softmax.start_lazily(&scores, units) } else { [0.0; EARLY] };
+        let early = if is_settled { self.softmax.start_lazily(scores, &mut exponents) } else { [0.0; EARLY] };
         self.wait_for(summing);
-        if let Some(probs) = self.softmax.finish_lazily(self.is_settled, &scores, early, units) {
-            self.probs = probs;
-            return Rescale::NONE;
-        }
+        let (probs, is_done) = self.softmax.finish_lazily(is_settled, scores, early, &mut exponents);
+        self.probs = probs;
+        is_done
+    }
+
+    /// What follows if it did not.
+    fn retry(&mut self, mut scores: Scores) -> Rescale<2> {
         core::hint::cold_path();
+        let units = &self.args.units;
         let rescale = self.softmax.step(&mut scores, units);
         (self.probs, self.is_settled) = (math::pack_all(&scores), self.softmax.is_settled(units));
         rescale
