@@ -2,7 +2,7 @@
 
 use super::sizes::{ROPE_DIM, dim_beside};
 use super::{AlibiSlopes, Format, Keys, Pool, Problem, Queries, Selection, SinkBias};
-use crate::DType::{F32, I32};
+use crate::DType::{F32, I32, U8};
 use crate::Layout;
 use crate::Operand::{self, *};
 
@@ -26,8 +26,10 @@ fn queries_and_results(problem: &Problem, layouts: &mut Vec<Layout>) {
     let &Problem { dtype, heads, head_dim, v_dim, unnormalised, .. } = problem;
     let statistic = |operand| Layout::packed(operand, F32, &per_token(problem, &[heads])).written();
     let out_dtype = if unnormalised { F32 } else { dtype };
-    layouts.push(Layout::vectors(Q, dtype, &per_token(problem, &[heads, dim_beside(problem.q_rope, head_dim)])));
-    layouts.extend(problem.q_rope.then(|| Layout::vectors(QRope, dtype, &per_token(problem, &[heads, ROPE_DIM]))));
+    let q_dtype = if problem.fp8_queries { U8 } else { dtype };
+    layouts.push(Layout::vectors(Q, q_dtype, &per_token(problem, &[heads, dim_beside(problem.q_rope, head_dim)])));
+    layouts.extend(problem.q_rope.then(|| Layout::vectors(QRope, q_dtype, &per_token(problem, &[heads, ROPE_DIM]))));
+    layouts.extend(problem.fp8_queries.then(|| Layout::packed(QScale, F32, &[problem.kv_heads])));
     layouts.push(Layout::vectors(Out, out_dtype, &per_token(problem, &[heads, v_dim])).written());
     layouts.push(statistic(Lse).optional());
     layouts.extend((unnormalised || problem.row_max).then(|| statistic(RowMax)));

@@ -3,7 +3,7 @@
 /// Threads in a CTA.
 pub const THREADS: u32 = 256;
 /// The CTAs that an SM holds.
-pub const CTAS_PER_SM: u32 = 4;
+pub const CTAS_PER_SM: u32 = 2;
 
 /// Its argument beside [`Args`](crate::attention::Args).
 #[repr(C)]

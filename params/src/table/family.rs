@@ -1,11 +1,11 @@
 //! What a kernel is specialised on. Everything else (lengths, masks, group sizes) is a run-time value.
 
-use crate::arch::{Element, Footprint};
+use crate::arch::{Arch, Element, Footprint};
 use crate::attention::sm100::{self, Form};
 use crate::attention::{Source, SparseTiling, Tiling, sm80, sm90};
 use crate::indexer::{self, MergePlan};
 use crate::ops::combine::CombineGrid;
-use crate::ops::{compress, plan, repair, row, row_grid};
+use crate::ops::{compress, plan, repack, repair, row, row_grid};
 
 /// A kernel's source module, with the constants that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub enum Family {
     Plan,
     /// Combines the partials of tiles whose keys were split.
     Combine,
+    /// Copies queries, or keys and values, into the workspace in a form that a faster kernel takes.
+    Repack,
     /// Computes again the rows that have met a NaN in a key which `bias` or `key_ranges` hides.
     Repair,
     /// Combines normalised results over disjoint keys.
@@ -49,7 +51,7 @@ pub enum Family {
     /// The indexer's scores and top-k.
     IndexTopk(indexer::Shape),
     /// Chooses among the best keys of each part of the indexer's split rows.
-    IndexMerge,
+    IndexMerge(Arch),
 }
 
 impl Family {
@@ -68,6 +70,7 @@ impl Family {
             Self::Sm100SparseDecode(_) => "sm100_sparse_decode",
             Self::Plan => "plan",
             Self::Combine => "combine",
+            Self::Repack => "repack",
             Self::Repair => "repair",
             Self::Merge => "merge",
             Self::Append => "append",
@@ -75,7 +78,7 @@ impl Family {
             Self::CompressPool => "compress_pool",
             Self::CompressStore => "compress_store",
             Self::IndexTopk(_) => "index_topk",
-            Self::IndexMerge => "index_merge",
+            Self::IndexMerge(_) => "index_merge",
         }
     }
 
@@ -94,6 +97,23 @@ impl Family {
             Self::Sm100Dense(tiling, form) => Some((tiling, form)),
             Self::Sm100Sparse(qk_dim, form) => Some((sm100::sparse(qk_dim, form), form)),
             _ => None,
+        }
+    }
+
+    /// Whether Q, K, P and V are all e4m3 in its products.
+    pub const fn has_fp8_products(self) -> bool {
+        matches!(self, Self::Sm90Dense(tiling) | Self::Sm100Dense(tiling, _) if matches!(tiling.source, Source::Fp8))
+    }
+
+    /// Whether the scales of an FP8 Q and K join the softmax's own factor, tile by tile, and so cost no pass.
+    pub const fn folds_scales(self) -> bool {
+        match self {
+            // These meet scales in a prefill over repacked keys. Wider heads have no register for it, and time for a pass.
+            Self::Sm90Dense(Tiling { source: Source::Direct, subtiles, v_dim, softmax, modifiers, .. }) => {
+                subtiles > 1 && v_dim <= 128 && softmax && !modifiers
+            }
+            Self::Sm90Dense(_) => true,
+            _ => self.has_fp8_products(),
         }
     }
 
@@ -146,14 +166,21 @@ impl Family {
         !matches!(self, Self::Sm90Dense(Tiling { subtiles: 3, .. }))
     }
 
-    /// Whether it has the code for ALiBi and `bias`. Those without have no registers for it, and leave such calls to others.
+    /// Whether it has no score modifier but the scale, and leaves the others to a variant that is made for them.
+    pub const fn only_scales(self) -> bool {
+        match self {
+            Self::Sm90Dense(Tiling {
+                source: Source::Direct, subtiles: 2.., modifiers: false, qk_dim, v_dim, ..
+            }) => qk_dim == v_dim,
+            _ => false,
+        }
+    }
+
+    /// Whether it has the code for ALiBi and `bias`.
     pub const fn adds_bias(self) -> bool {
-        match (self, self.tiling()) {
-            (Self::Sm90Dense(Tiling { source: Source::Direct, subtiles: 2.., modifiers, qk_dim, v_dim, .. }), _) => {
-                modifiers || qk_dim != v_dim
-            }
-            (_, Some(tiling)) => tiling.softmax,
-            (_, None) => matches!(self, Self::Repair),
+        match self.tiling() {
+            Some(tiling) => tiling.softmax && !self.only_scales() && !self.has_fp8_products(),
+            None => matches!(self, Self::Repair),
         }
     }
 
@@ -164,8 +191,12 @@ impl Family {
             (Self::Sm90SparseDecode(sm90::sparse_decode::Shape { is_fp8: true, .. }), _)
             | (Self::Sm80Sparse(sm80::sparse::Shape { reads_v41: true, .. }) | Self::Sm90MlaSparse(_, true), _)
             | (Self::Sm100SparseDecode(_) | Self::Plan, _)
-            | (Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge, _)
+            | (
+                Self::NormRope | Self::CompressPool | Self::CompressStore | Self::IndexTopk(_) | Self::IndexMerge(_),
+                _,
+            )
             | (_, Some(Tiling { softmax: false, .. })) => &[Element::Bf16],
+            _ if self.has_fp8_products() => &[Element::Bf16],
             _ => &[Element::Bf16, Element::F16],
         }
     }
@@ -187,9 +218,10 @@ impl Family {
             Self::Combine => {
                 Footprint { threads: CombineGrid::THREADS, shared_bytes: 0, ctas_per_sm: CombineGrid::CTAS_PER_SM }
             }
+            Self::Repack => repack::FOOTPRINT,
             Self::Repair => Footprint { threads: repair::THREADS, shared_bytes: 0, ctas_per_sm: repair::CTAS_PER_SM },
             Self::IndexTopk(shape) => shape.footprint(),
-            Self::IndexMerge => MergePlan::FOOTPRINT,
+            Self::IndexMerge(arch) => MergePlan::footprint(arch),
             Self::Merge | Self::Append => Footprint { threads: row_grid::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
             Self::NormRope | Self::CompressStore => {
                 Footprint { threads: row::THREADS, shared_bytes: 0, ctas_per_sm: row::CTAS_PER_SM }
