@@ -85,6 +85,9 @@ impl Kernel {
         if needs_bias && !self.family.adds_bias() || has_modifier && self.family.only_scales() {
             return false;
         }
+        if (problem.chunk.is_some() || problem.key_ranges) && !self.family.has_ranges() {
+            return false;
+        }
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
         if problem.fp8_queries || self.family.has_fp8_products() {
             // The repair kernel, which may follow `key_ranges`, reads only 16-bit queries.

@@ -176,6 +176,11 @@ impl Family {
         }
     }
 
+    /// Whether it has the code for `chunk` and `key_ranges`. Three sub-tiles of 64 channels have no registers for it.
+    pub const fn has_ranges(self) -> bool {
+        !matches!(self, Self::Sm90Dense(Tiling { source: Source::Direct, subtiles: 3, qk_dim: 64, .. }))
+    }
+
     /// Whether it has the code for ALiBi and `bias`.
     pub const fn adds_bias(self) -> bool {
         match self.tiling() {

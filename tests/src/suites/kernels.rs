@@ -47,7 +47,7 @@ pub fn register(suite: &mut Suite) {
         })
     });
     suite.test("each_narrows", |target| {
-        each_runs(target, &["_sparse"], |case| match is_gathered(&case) {
+        each_runs(target, &["_sparse", "d64v64_m3x64"], |case| match is_gathered(&case) {
             true => case,
             false => case.key_ranges(Ranges::Documents(300)).with(|problem| problem.chunk(350)),
         })

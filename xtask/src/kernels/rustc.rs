@@ -166,6 +166,7 @@ impl Compiler {
                         | Family::Sm100Dense(Tiling { qk_dim: 192, .. } | Tiling { source: Source::Converted, .. }, _)
                 )
             || variant.family.tiling().is_some_and(|tiling| tiling.subtiles == 3 || tiling.modifiers)
+            || matches!(variant.family, Family::Sm90Dense(tiling) if tiling.v_dim == 256 && tiling.subtiles == 2)
         {
             // Nor have these a register for what LLVM would compute once for two roles.
             command.arg("-Cllvm-args=-disable-machine-cse");

@@ -13,6 +13,8 @@ use crate::kv::tma::sharing_ctas;
 use crate::ptx::{cluster, cta, pdl, warp};
 
 crate::entry!(|maps: &Maps, args: Args| {
+    // The planner gives it no such calls, and the constant leaves their code out.
+    let args = if crate::VARIANT.family.has_ranges() { args } else { Args { ranges: Default::default(), ..args } };
     let keys_are_values = TILING.takes_keys_as_values() && args.v.storage == Storage::SameAsKeys;
     let rings = || Rings::new(&args, TILING, [PLAN.queries, PLAN.keys, PLAN.control], keys_are_values);
     let (ctas, consumers) = (sharing_ctas(&args), 4 * SUBTILES);
