@@ -27,29 +27,26 @@ pub fn apply<const N: usize>(scores: &mut [f32; N], scale: f32, &Softcap { cap, 
 pub struct Folded {
     series: [f32; 5],
     reach: f32,
-    /// Sums of the products' fourth powers. They bound the largest at half the cost of its maximum.
-    bounds: [f32; 2],
+    /// The bits of the largest square so far. As integers, one instruction takes in two more.
+    largest: u32,
 }
 
 impl Folded {
     /// For one block.
     pub fn new(softcap: &Softcap) -> Self {
-        Self { series: softcap.series.map(|term| term * LOG2_E), reach: softcap.reach, bounds: [0.0; 2] }
+        Self { series: softcap.series.map(|term| term * LOG2_E), reach: softcap.reach, largest: 0 }
     }
 }
 
 impl Exponents for Folded {
     fn of_pair(&mut self, _: usize, products: [f32; 2], offset: f32) -> [f32; 2] {
-        from_fn(|i| {
-            let square = products[i] * products[i];
-            self.bounds[i] = math::fma(square, square, self.bounds[i]);
-            math::fma(products[i], evaluate(self.series, square), offset)
-        })
+        let squares = products.map(|product| product * product);
+        self.largest = self.largest.max(squares[0].to_bits()).max(squares[1].to_bits());
+        from_fn(|i| math::fma(products[i], evaluate(self.series, squares[i]), offset))
     }
 
     fn have_failed(&self) -> bool {
-        let square = self.reach * self.reach;
-        self.bounds[0].max(self.bounds[1]) >= square * square
+        self.largest >= (self.reach * self.reach).to_bits()
     }
 }
 
