@@ -17,7 +17,7 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
     let mut subtile = SubTile::new(maps, args, rings, index);
     let (mut block, mut range) = (0, BlockRange::none(rings.works.held_at(0)));
     loop {
-        while range.plain.contains(block) && (!TILING.modifiers || subtile.is_settled()) {
+        while range.plain.contains(block) {
             if TILING.modifiers {
                 block = subtile.folded_steps(&range, block);
                 continue;

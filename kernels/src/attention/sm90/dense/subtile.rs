@@ -101,11 +101,7 @@ impl<'a> SubTile<'a> {
     pub fn plain_step(&mut self, range: &BlockRange) -> Rescale<2> {
         let (scores, summing) = self.multiply(true, true);
         let units = &range.scale.units(&self.args.units);
-        if self.try_lazily(self.is_settled, &scores, summing, units) {
-            Rescale::NONE
-        } else {
-            self.retry(scores, units)
-        }
+        if self.try_lazily(&scores, summing, units) { Rescale::NONE } else { self.retry(scores, units) }
     }
 
     /// [`Self::step`] in the kernels for score modifiers, which go backwards. `turn` counts as blocks otherwise do.
@@ -134,8 +130,8 @@ impl<'a> SubTile<'a> {
         self.softmax_step(range, scores, summing)
     }
 
-    /// The plain steps of those kernels from `turn` on, for a call with one modifier and rows that are
-    /// [settled](Self::is_settled). They stop after one that could not be lazy, and give the next turn.
+    /// The plain steps of those kernels from `turn` on, for a call with one modifier. A warp stops after one that could
+    /// not be lazy, and gives the next turn. It comes back to the same products as the other warps, which `wgmma` demands.
     pub fn folded_steps(&mut self, range: &BlockRange, mut turn: u32) -> u32 {
         let (args, score_mod) = (self.args, &self.args.score_mod);
         let (scores, is_done) = if FOLDS_SOFTCAP && score_mod.softcap.is_active() {
@@ -184,20 +180,13 @@ impl<'a> SubTile<'a> {
             *turn += 1;
             self.query.release_if(*turn == range.end);
             let exponents = prepare(&mut scores, *turn == range.end);
-            // This is true, which the compiler must not know.
-            let is_settled = self.args.units.rescale_threshold != 0.0;
-            if !self.try_lazily(is_settled, &scores, summing, exponents) {
+            if !self.try_lazily(&scores, summing, exponents) {
                 return (scores, false);
             }
             if *turn == range.plain.end {
                 return (scores, true);
             }
         }
-    }
-
-    /// Whether every row has a maximum under which a step can be lazy.
-    pub fn is_settled(&self) -> bool {
-        self.is_settled
     }
 
     fn coords(&self, range: &BlockRange, block: u32) -> Coords<Quad, 2> {
@@ -219,17 +208,11 @@ impl<'a> SubTile<'a> {
     }
 
     /// The same without a look at the maxima, if the rows are settled. Says whether that went well.
-    fn try_lazily(
-        &mut self,
-        is_settled: bool,
-        scores: &Scores,
-        summing: Summing,
-        mut exponents: impl Exponents,
-    ) -> bool {
+    fn try_lazily(&mut self, scores: &Scores, summing: Summing, mut exponents: impl Exponents) -> bool {
         // Without a branch here, the assembler moves the wait ahead of the exponentials.
-        let early = if is_settled { self.softmax.start_lazily(scores, &mut exponents) } else { [0.0; EARLY] };
+        let early = if self.is_settled { self.softmax.start_lazily(scores, &mut exponents) } else { [0.0; EARLY] };
         self.wait_for(summing);
-        let (probs, is_done) = self.softmax.finish_lazily(is_settled, scores, early, &mut exponents);
+        let (probs, is_done) = self.softmax.finish_lazily(self.is_settled, scores, early, &mut exponents);
         self.probs = probs;
         is_done
     }
