@@ -47,6 +47,9 @@ impl PerHead {
 
 /// Reads device memory.
 pub trait Memory: Copy {
+    /// Whether the kernel that reads it has the registers for [origins](crate::math::ranges::Ranges::origin).
+    const HAS_ORIGINS: bool = false;
+
     /// The `T` at `address`.
     ///
     /// # Safety

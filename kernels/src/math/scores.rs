@@ -76,6 +76,8 @@ pub fn common_keys(args: &Args, work: &Work, tokens: Span) -> Span {
 pub struct Global;
 
 impl Memory for Global {
+    const HAS_ORIGINS: bool = cfg!(family = "sm90_dense");
+
     unsafe fn read_as<T: Copy>(self, address: u64) -> T {
         // SAFETY: the caller's promise.
         unsafe { global::load_as(address) }

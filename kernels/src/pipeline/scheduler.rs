@@ -6,6 +6,7 @@ use fmha_params::attention::{AttentionCall, PlainDecode};
 use fmha_params::pipeline::{Call, Progress, SplitTile, TileScheduler, Warp, Work, Workspace};
 use fmha_params::tensor::Memory;
 
+use crate::math::scores::Global;
 use crate::ptx::{global, grid, pdl, shared, warp};
 
 /// The calling warp, which may be *early*, for the [PDL prefetch](crate::kv::prefetch). It then neither waits for the
@@ -56,6 +57,8 @@ fn plain_decode(call: &impl AttentionCall) -> Option<PlainDecode> {
 }
 
 impl Memory for ThisWarp {
+    const HAS_ORIGINS: bool = Global::HAS_ORIGINS;
+
     unsafe fn read_as<T: Copy>(self, address: u64) -> T {
         // SAFETY: the caller's promise. Even stale values are clamped before they index anything.
         unsafe {

@@ -34,11 +34,11 @@ impl Args {
     pub fn keys_of(&self, work: &Work, token: u32, memory: impl Memory) -> Span {
         let token = token.min(work.tokens.saturating_sub(1));
         let query = [work.q_outer, (work.token + token).min(self.batch.q_tokens - 1)];
-        let (masked, origin) = (work.view.keys(token), self.ranges.origin(work.key_offset));
+        let (masked, origin) = (work.view.keys(token), self.ranges.origin(work.key_offset, memory));
         let position = self.mask.position(work.view).wrapping_add((origin + token) as i32);
         // SAFETY: `q` has that token.
-        let own = unsafe { self.ranges.keys(query, position, memory) };
-        Span::new(own.start.saturating_sub(origin).max(masked.start), own.end.saturating_sub(origin).min(masked.end))
+        let keys = unsafe { self.ranges.narrow(Span::new(masked.start + origin, masked.end + origin), query, position, memory) };
+        Span::new(keys.start - origin, keys.end - origin)
     }
 
     /// The lowest start and the highest end that hold a key, for every `step`th of so many `tokens` of `work`, from
@@ -101,7 +101,7 @@ impl Call for Args {
             core::hint::cold_path();
             let [start, end] = self.outer_keys(work, [warp.lane(), W::LANES, work.tokens], warp);
             let [start, end] = [!warp.max(!start), warp.max(end)];
-            let (start, origin) = (start.min(end), self.ranges.origin(start.min(end)));
+            let (start, origin) = (start.min(end), self.ranges.origin(start.min(end), warp));
             // The keys right after its last token's are those of later queries, so its last block can be loaded whole.
             let ends_at_own_key = end == (self.mask.position(work.view) as u32).wrapping_add(work.tokens);
             let loaded = if ends_at_own_key & (start < end) { work.seen.end } else { end };

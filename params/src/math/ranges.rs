@@ -37,19 +37,20 @@ impl Ranges {
 
     /// The number from which a tile counts its keys, given the first that it sees. With that one as 0, its first block is
     /// whole, as in a ragged batch of the same documents.
-    pub fn origin(&self, first: u32) -> u32 {
-        first & self.bits
+    pub fn origin<M: Memory>(&self, first: u32, _: M) -> u32 {
+        if M::HAS_ORIGINS { first & self.bits } else { 0 }
     }
 
-    /// The keys that they leave to the query at `[outer, token]` of `q`, which stands at `position`.
+    /// What is left of `keys` for the query at `[outer, token]` of `q`, which stands at `position`.
     ///
     /// # Safety
     /// That query exists.
-    pub unsafe fn keys(&self, [outer, token]: [u32; 2], position: i32, memory: impl Memory) -> Span {
-        let Span { mut start, mut end } = Span::ALL;
+    pub unsafe fn narrow(&self, keys: Span, [outer, token]: [u32; 2], position: i32, memory: impl Memory) -> Span {
+        let Span { mut start, mut end } = keys;
         if self.chunk != 0 {
             let number = ((u128::from((position as u32) << 1) * u128::from(self.inverse)) >> 64) as u32;
-            (start, end) = (number * self.chunk, if position < 0 { 0 } else { (number + 1) * self.chunk });
+            start = start.max(number * self.chunk);
+            end = end.min(if position < 0 { 0 } else { (number + 1) * self.chunk });
         }
         if self.key_ranges.exists() {
             // SAFETY: there are two numbers for each query.

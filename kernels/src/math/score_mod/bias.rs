@@ -12,7 +12,7 @@ use crate::math::fragment::Fragment;
 use crate::ptx::{Register, global, keep_rolled, math};
 
 /// The values that one turn of the loop loads. Every kernel has this code, so it is kept short.
-const GROUP: usize = 8;
+const GROUP: usize = if cfg!(any(family = "sm90_mla", family = "sm100_dense")) { 4 } else { 8 };
 
 /// Multiplies the scores by `factor`, and adds it. Nothing is read past the last key that the tile sees.
 pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: usize>(
