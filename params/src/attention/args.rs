@@ -37,7 +37,9 @@ impl Args {
         let (masked, origin) = (work.view.keys(token), self.ranges.origin(work.key_offset, memory));
         let position = self.mask.position(work.view).wrapping_add((origin + token) as i32);
         // SAFETY: `q` has that token.
-        let keys = unsafe { self.ranges.narrow(Span::new(masked.start + origin, masked.end + origin), query, position, memory) };
+        let keys = unsafe {
+            self.ranges.narrow(Span::new(masked.start + origin, masked.end + origin), query, position, memory)
+        };
         Span::new(keys.start - origin, keys.end - origin)
     }
 

@@ -59,6 +59,8 @@ pub fn run(source: impl KvSource, pipelines: Pipelines, memory: Cell, subtile: u
         if !visits.is_empty() {
             send_note(pipelines, &mut note_read, subtile, softmax.finish(&args.units));
         }
+        // The assembler takes a loop that ends with one lane's instruction to be divergent.
+        warp::sync();
     }
 }
 
