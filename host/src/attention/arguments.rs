@@ -45,6 +45,7 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
     let unfolded =
         if pass.family.folds_scales() { ScoreMod { head_scale: PerHead::default(), ..score_mod } } else { score_mod };
     schedule.workspace.address = address(Operand::Workspace);
+    let units = Units::new(&unfolded, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max);
     Args {
         q: query_rows(Operand::Q),
         k,
@@ -61,12 +62,18 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         batch: batch(problem, tensors),
         pages: pages(problem, tensors),
         score_mod,
-        units: Units::new(&unfolded, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max),
+        units: Units { may_fold: score_mod.can_fold() && !problem.batch_invariant, ..units },
         mask: problem.device_mask(),
         schedule,
         rope: Rope { q: query_rows(Operand::QRope), k: key_rows(Operand::KRope) },
-        ranges: Ranges::new(problem.chunk.map(saturate), query_rows(Operand::KeyRanges)),
+        ranges: Ranges::new(problem.chunk.map(saturate), query_rows(Operand::KeyRanges), has_origins(problem)),
     }
+}
+
+/// Whether a tile's blocks may start at any key. A bias and a transposed V are read in aligned pieces.
+fn has_origins(problem: &Problem) -> bool {
+    let Problem { keys, bias, transposed_v, batch_invariant, .. } = problem;
+    matches!(keys, Keys::Dense { .. }) && bias.is_none() && !transposed_v && !batch_invariant
 }
 
 fn score_mod(problem: &Problem, tensors: &Operands) -> ScoreMod {

@@ -81,7 +81,11 @@ impl Kernel {
             return width == problem.head_dim || width > problem.head_dim && self.family.pads_sparse_keys();
         };
         let needs_bias = problem.alibi_slopes.is_some() || problem.bias.is_some();
-        if needs_bias && !self.family.adds_bias() {
+        let has_modifier = needs_bias || problem.softcap.is_some() || problem.sink_bias.is_some();
+        if needs_bias && !self.family.adds_bias() || has_modifier && self.family.only_scales() {
+            return false;
+        }
+        if (problem.chunk.is_some() || problem.key_ranges) && !self.family.has_ranges() {
             return false;
         }
         let is_wide_enough = tiling.qk_dim as usize >= problem.head_dim && tiling.v_dim as usize >= problem.v_dim;
@@ -104,10 +108,7 @@ impl Kernel {
         // Two sub-tiles leave too few threads to copy for decode.
         let suits_all_sizes = !(tiling.source == Source::Converted && tiling.subtiles > 1);
         tiling.softmax
-            && (!tiling.modifiers
-                || (needs_bias || problem.softcap.is_some())
-                    && problem.sink_bias.is_none()
-                    && !problem.has_widened_keys)
+            && (has_modifier || !tiling.modifiers)
             && is_wide_enough
             && takes_source
             && takes_values

@@ -199,9 +199,12 @@ impl<'a> BlockLoader<'a> {
                 break;
             }
             let mut runs = Runs::NONE;
-            for block in work.blocks.start..work.blocks.end {
+            for mut block in work.blocks.start..work.blocks.end {
                 if let Some(throttle) = self.throttle {
                     throttle.reach(&work, block);
+                }
+                if const { matches!(crate::VARIANT.family.tiling(), Some(tiling) if tiling.goes_backwards()) } {
+                    (block, runs) = (work.blocks.start + work.blocks.end - 1 - block, Runs::NONE);
                 }
                 // This warp's latency bounds a CTA's rate, so it reads the page table for as many blocks as it can.
                 if (block + 1) * KEYS > runs.end {

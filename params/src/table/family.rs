@@ -156,7 +156,7 @@ impl Family {
 
     /// Whether two CTAs can [share their loads](crate::pipeline::Schedule::shares_loads).
     pub const fn shares_loads(self) -> bool {
-        matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && tiling.qk_dim.div_ceil(64) % 2 == 0 && matches!(tiling.source, Source::Direct))
+        matches!(self, Self::Sm90Dense(tiling) if tiling.subtiles > 1 && !tiling.modifiers && tiling.qk_dim.div_ceil(64) % 2 == 0 && matches!(tiling.source, Source::Direct))
             || matches!(self, Self::Sm90Mla(Tiling { source: Source::Direct, .. }))
     }
 
@@ -166,14 +166,26 @@ impl Family {
         !matches!(self, Self::Sm90Dense(Tiling { subtiles: 3, .. }))
     }
 
-    /// Whether it has the code for ALiBi and `bias`. Those without have no registers for it, and leave such calls to others.
+    /// Whether it has no score modifier but the scale, and leaves the others to a variant that is made for them.
+    pub const fn only_scales(self) -> bool {
+        match self {
+            Self::Sm90Dense(Tiling {
+                source: Source::Direct, subtiles: 2.., modifiers: false, qk_dim, v_dim, ..
+            }) => qk_dim == v_dim,
+            _ => false,
+        }
+    }
+
+    /// Whether it has the code for `chunk` and `key_ranges`. Three sub-tiles of 64 channels have no registers for it.
+    pub const fn has_ranges(self) -> bool {
+        !matches!(self, Self::Sm90Dense(Tiling { source: Source::Direct, subtiles: 3, qk_dim: 64, .. }))
+    }
+
+    /// Whether it has the code for ALiBi and `bias`.
     pub const fn adds_bias(self) -> bool {
-        match (self, self.tiling()) {
-            (Self::Sm90Dense(Tiling { source: Source::Direct, subtiles: 2.., modifiers, qk_dim, v_dim, .. }), _) => {
-                modifiers || qk_dim != v_dim
-            }
-            (_, Some(tiling)) => tiling.softmax && !self.has_fp8_products(),
-            (_, None) => matches!(self, Self::Repair),
+        match self.tiling() {
+            Some(tiling) => tiling.softmax && !self.only_scales() && !self.has_fp8_products(),
+            None => matches!(self, Self::Repair),
         }
     }
 

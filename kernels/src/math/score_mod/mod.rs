@@ -1,10 +1,10 @@
 //! Score modifiers. A new one is a file here, a line in [`apply`], and its arguments in
 //! [`fmha_params::math::score_mod`]. No kernel's own files change.
 
-mod alibi;
+pub mod alibi;
 pub mod bias;
 mod sink_bias;
-mod softcap;
+pub mod softcap;
 
 use fmha_params::attention::{Args, AttentionCall, Source, Tiling};
 
@@ -12,11 +12,11 @@ use super::coords::Coords;
 use super::fragment::Fragment;
 use super::head_scale;
 
-/// Whether this kernel is one of the few with long code for the modifiers. It runs only calls that have one, and
-/// those have neither a scale of K nor a `sink_bias`.
+/// Whether this kernel is one of the few with long code for the modifiers. It runs only calls that have one.
 pub const IS_SPECIALISED: bool =
     matches!(crate::VARIANT.family.tiling(), Some(Tiling { modifiers: true, source: Source::Direct, .. }));
 
+const ONLY_SCALES: bool = crate::VARIANT.family.only_scales();
 const ADDS_BIAS: bool = crate::VARIANT.family.adds_bias();
 
 /// Turns dot products into scores.
@@ -29,22 +29,18 @@ pub fn apply<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, const N: us
     add_bias: impl FnOnce(&mut [f32; N], f32) -> bool,
 ) {
     let score_mod = &args.score_mod;
-    let may_have_scale = C::HAS_POSITIONS && !IS_SPECIALISED;
-    let key_scale = if may_have_scale { head_scale::load(args, at().work.kv_head) } else { 1.0 };
+    let key_scale = if C::HAS_POSITIONS { head_scale::load(args, at().work.kv_head) } else { 1.0 };
     let [has_alibi, has_bias] = [score_mod.alibi.is_active(), score_mod.bias.is_active()].map(|has| ADDS_BIAS && has);
     // A bias that comes alone applies the scale as it is added.
     let (scale, mut factor) = (score_mod.scale * key_scale, 1.0);
-    if score_mod.softcap.is_active() {
-        match IS_SPECIALISED {
-            true => softcap::apply_by_series(scores, scale, &score_mod.softcap),
-            false => softcap::apply(scores, scale, &score_mod.softcap),
-        }
+    if !ONLY_SCALES && score_mod.softcap.is_active() {
+        softcap::apply(scores, scale, &score_mod.softcap);
     } else if has_bias & !has_alibi {
         factor = scale;
     } else {
         *scores = scores.map(|product| product * scale);
     }
-    if C::HAS_POSITIONS && !IS_SPECIALISED && score_mod.sink_bias.is_active() {
+    if C::HAS_POSITIONS && !ONLY_SCALES && score_mod.sink_bias.is_active() {
         let at = at();
         sink_bias::apply::<F, ROWS, N>(scores, score_mod.sink_bias, at.first_key::<C>(), at.heads());
     }

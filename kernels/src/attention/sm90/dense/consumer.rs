@@ -18,6 +18,10 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
     let (mut block, mut range) = (0, BlockRange::none(rings.works.held_at(0)));
     loop {
         while range.plain.contains(block) {
+            if TILING.modifiers {
+                block = subtile.folded_steps(&range, block);
+                continue;
+            }
             let rescale = subtile.plain_step(&range);
             subtile.rescale(rescale);
             block += 1;
