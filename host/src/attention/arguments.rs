@@ -46,6 +46,8 @@ pub(super) fn of(problem: &Problem, pass: &Pass, tensors: &Operands) -> Args {
         if pass.family.folds_scales() { ScoreMod { head_scale: PerHead::default(), ..score_mod } } else { score_mod };
     schedule.workspace.address = address(Operand::Workspace);
     let units = Units::new(&unfolded, crate::lowering::element(problem.dtype), problem.unnormalised || problem.row_max);
+    let has_statistics = [Operand::Lse, Operand::RowMax, Operand::RowSum].into_iter().any(|it| address(it) != 0);
+    let units = if has_statistics { units.with_exact_scores() } else { units };
     Args {
         q: query_rows(Operand::Q),
         k,

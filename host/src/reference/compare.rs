@@ -57,7 +57,7 @@ impl Expected {
     /// | Tensor | Error | Tolerance |
     /// |---|---|---|
     /// | `out` | `\|found - right\| / \|right\|`, in L2 | 1e-2 for bf16, 2e-3 for f16, 6e-2 for FP8 products; 4e-3 for the rows of `norm_rope` and `compress` |
-    /// | `lse`, `row_max` | `\|found - right\|` | `1e-3 + 1e-5 \|right\|`; `2e-3 + 1e-3 \|right\|` for FP8 products |
+    /// | `lse`, `row_max` | `\|found - right\|` | `1e-3 + 1e-5 \|right\|` |
     /// | `row_sum` | `\|found - right\| / right` | that of `lse` |
     ///
     /// A row of zeros must be exact. Underflow in `out`, which no result can avoid, is no error. Where the right value is
@@ -97,9 +97,7 @@ impl Expected {
 
     /// One row's error and tolerance.
     fn measure(&self, operand: Operand, row: usize, found: &[f64], right: &[f64]) -> (f64, f64) {
-        // Hopper's tensor cores sum the FP8 products of a score in 14 bits.
-        let [least, share] = if self.has_fp8_products { [2e-3, 1e-3] } else { [1e-3, 1e-5] };
-        let logarithmic = |value: f64| least + if value.is_finite() { share * value.abs() } else { 0.0 };
+        let logarithmic = |value: f64| 1e-3 + if value.is_finite() { 1e-5 * value.abs() } else { 0.0 };
         let (error, tolerance) = match operand {
             Operand::Out => self.measure_out(found, right),
             Operand::RowSum => ((found[0] - right[0]).abs() / right[0], logarithmic(self.lse[row])),

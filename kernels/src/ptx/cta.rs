@@ -62,7 +62,7 @@ impl<const THREADS: u32> NamedBarrier<THREADS> {
     /// The same for warps that come to it in different places of the code.
     pub fn meet(self) {
         // SAFETY: it touches no memory.
-        unsafe { ordered!("barrier.sync {}, {}; bar.warp.sync 0xffffffff;", in(reg32) self.0, const THREADS) }
+        unsafe { ordered!("barrier.sync {}, {}; bar.warp.sync -1;", in(reg32) self.0, const THREADS) }
     }
 
     /// The same where only so many `warps` meet.

@@ -26,6 +26,8 @@ pub struct Units {
     pub boost: f32,
     /// 2 to the power of minus that.
     pub unboost: f32,
+    /// Hopper sums FP8 products in 14 bits, and computes them again in a row whose maximum is beyond 2 to this power.
+    pub exact_beyond: f32,
 }
 
 impl Units {
@@ -50,6 +52,13 @@ impl Units {
             rescale_threshold,
             boost: boost as f32,
             unboost: 1.0 / (1 << boost) as f32,
+            // From such a score on, 14 bits leave the weights off by over a hundredth.
+            exact_beyond: 32.0 * LOG2_E,
         }
+    }
+
+    /// The same for a call that returns its rows' statistics, which 14 bits would put out of their tolerance in any row.
+    pub fn with_exact_scores(self) -> Self {
+        Self { exact_beyond: -1.0, ..self }
     }
 }

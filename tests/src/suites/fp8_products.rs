@@ -9,7 +9,9 @@ use crate::harness::{Case, Data, Draw, Outcome, Strides, Suite, Target, compare_
 
 pub fn register(suite: &mut Suite) {
     let mut cases = |name: &str, cases: &[Case]| {
-        suite.cases(name, cases.iter().cloned().map(Case::fp8_products));
+        // On Hopper, `lse` takes the scores another way.
+        let both = cases.iter().flat_map(|case| [false, true].map(|lse| Case { lse, ..case.clone() }));
+        suite.cases(name, both.map(Case::fp8_products));
     };
     let lengths = [(100, 300), (1, 140), (0, 9), (40, 20)];
     for dim in [48, 64, 128, 256] {

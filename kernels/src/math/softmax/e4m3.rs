@@ -95,8 +95,6 @@ impl<F: RowFold<ROWS>, const ROWS: usize> WeightedBlocks<F, ROWS> {
     /// Rows that have seen nothing.
     pub const EMPTY: Self =
         Self { max: [f32::NEG_INFINITY; ROWS], sum: [0.0; ROWS], may_have_delicate_rows: true, fragment: PhantomData };
-    /// From a maximum of this size on, 14 bits leave the weights off by over a hundredth.
-    const LARGE_SCORE: f32 = 32.0;
 
     /// The rows whose dot `products` are not precise enough: those with a large maximum, and those that start with large
     /// scores or with few keys. `sees_all` says whether a row sees the whole block.
@@ -114,7 +112,7 @@ impl<F: RowFold<ROWS>, const ROWS: usize> WeightedBlocks<F, ROWS> {
     }
 
     fn is_large(score: f32, units: &Units) -> bool {
-        score.abs() * units.binary > Self::LARGE_SCORE * core::f32::consts::LOG2_E
+        score.abs() * units.binary > units.exact_beyond
     }
 
     /// The first half of a step, given the [`highest`] of its scores. If a maximum is raised, it rescales the `output`.

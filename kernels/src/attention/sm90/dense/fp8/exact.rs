@@ -1,7 +1,7 @@
 //! Computes scores again, in f32.
 //!
-//! In 14 bits a score is off by up to 1/2000 of itself. That is too much for a very large one, and for the `lse` of a row
-//! that has only a few keys to average over.
+//! In 14 bits a score is off by up to 1/2000 of itself. That is too much for a very large one, for a row that has only a
+//! few keys to average over, and for an `lse`.
 
 use crate::attention::sm90::dense::config::{KEYS, KeyTile, QueryTile, TILING};
 use crate::math::fragment::{Fragment, Quad};
