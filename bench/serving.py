@@ -5,7 +5,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from . import v4
-from .batch import Batch, Fp8Gain, Fp8Products, Fp8ProductsGain, Lengths, Mixed, RaggedQueries, SharedSchedule, Skewed, WideTable
+from .batch import (
+    Batch,
+    Fp8Gain,
+    Fp8Products,
+    Fp8ProductsGain,
+    Lengths,
+    Mixed,
+    RaggedQueries,
+    SharedSchedule,
+    Skewed,
+    WideTable,
+)
 from .workload import Workload
 
 LONG = 128 << 10
@@ -27,7 +38,9 @@ def decode(
     return kind(f"{label} b{batch} ~{size}", (tokens,) * batch, lengths, *heads, **rest)
 
 
-def prefill(label: str, batch: int, length: int, heads: tuple[int, int], kind: type[Batch] = Batch, **rest: Any) -> Batch:
+def prefill(
+    label: str, batch: int, length: int, heads: tuple[int, int], kind: type[Batch] = Batch, **rest: Any
+) -> Batch:
     options: dict[str, Any] = {"page_size": 0} | rest
     return kind(f"{label} {batch}x{length >> 10}k", (length,) * batch, (length,) * batch, *heads, **options)
 

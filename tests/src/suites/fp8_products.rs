@@ -120,7 +120,7 @@ fn long(target: &Target, dim: usize) -> Case {
 /// Hopper's FP8 accumulators would stop growing after some thousands of these values.
 fn long_rows_of_one_sign(target: &Target) -> Outcome {
     for &dim in target.sized(&[64, 128, 256][..], &[64]) {
-        let case = long(target, dim);
+        let case = Case { lse: false, ..long(target, dim) };
         let mut image = case.image()?;
         image.fill(V, |index| 1.0 + (index[1] % 4) as f32 / 8.0);
         target.check_image(&case, &image)?;

@@ -32,9 +32,9 @@ fn is_for_simulator(arch: Arch, form: Form) -> bool {
 /// architecture takes another's room.
 fn share(arch: Arch) -> usize {
     match arch {
-        Arch::Sm80 => 1_130_000,
-        Arch::Sm90 => 1_380_000,
-        Arch::Sm100 => 1_200_000,
+        Arch::Sm80 => 1_100_000,
+        Arch::Sm90 => 1_370_000,
+        Arch::Sm100 => 1_240_000,
     }
 }
 
