@@ -2,6 +2,7 @@
 
 use core::array::from_fn;
 
+use fmha_params::Span;
 use fmha_params::attention::Args;
 use fmha_params::kv::{Rope, Storage};
 use fmha_params::pipeline::{Row, Work};
@@ -46,7 +47,9 @@ impl Fragment<1> for Lanes {
 
 /// Computes and stores the first row of `work`, 256 channels at a time.
 pub fn compute(args: &Args, work: Work) {
-    let work = Work { seen: warp::uniform_span(args.keys_of(&work, 0, Global)), ..work };
+    // An empty range may lie anywhere, even past the bias.
+    let seen = args.keys_of(&work, 0, Global);
+    let work = Work { seen: warp::uniform_span(if seen.is_empty() { Span::default() } else { seen }), ..work };
     let mut first = 0;
     while first < args.v.dim {
         let column = first + 8 * warp::lane();
