@@ -30,7 +30,7 @@ CALLS = {
     "attention": lambda: (lambda *x: fmha.attention(*x, window=9, return_lse=True), qkv(batch=1, queries=4)),
     "sparse_attention": lambda: (fmha.sparse_attention, (normal(1, 1, 8, 512), normal(2, 4, 1, 512), ints([[[5, 2]]]))),
     "merge": lambda: (fmha.merge, (normal(2, 3, 4, 64), floats(2, 3, 4), floats(4))),
-    "append with rope": lambda: (
+    "append_with_rope": lambda: (
         appended_with_rope,
         (normal(2, 4, 1, 512), normal(2, 4, 1, 64), normal(2, 1, 576), ints([6, 1])),
     ),
