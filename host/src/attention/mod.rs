@@ -7,6 +7,7 @@ mod sparse_arguments;
 
 use fmha_params::arch::Element;
 use fmha_params::attention::{Args, SparseArgs};
+use fmha_params::math::softmax::Units;
 use fmha_params::ops::combine::CombineGrid;
 use fmha_params::ops::repair::RepairArgs;
 use fmha_params::pipeline::{Order, Workspace};
@@ -228,6 +229,8 @@ impl Lowering for Attention {
         }
         if let Some(((variant, mut repair), kernel)) = self.repair().zip(kernels.next()) {
             let (launch, mut args) = (target.launch(variant, repair.ctas()), self.call(0, tensors).args);
+            // It applies the heads' scales in a pass, even where the attention kernel folds them.
+            args.units = Units::new(&args.score_mod, variant.element, false);
             // SAFETY: these are its parameters, and it reads the inputs and writes the outputs.
             unsafe { queue.launch(kernel, &launch, &[parameter(&mut args), parameter(&mut repair)]) }?;
         }

@@ -40,6 +40,8 @@ pub fn register(suite: &mut Suite) {
     suite.cases("bias_hides_nan_in_every_format", formats().map(|case| case.bias(DType::Bool, WHOLE, Hidden::Columns)));
     let both = |case: Case| case.key_ranges(Ranges::Senseless).bias(DType::Bf16, WHOLE, Hidden::Columns);
     suite.cases("senseless_key_ranges_read_no_bias", sources().map(both));
+    let fp8 = Case::single(90, 200, 64).with(|problem| problem.format(Format::Fp8));
+    suite.case("gaps_in_an_fp8_cache", fp8.key_ranges(Ranges::Scattered));
     suite.cases("all_together", sources().map(all_together));
     suite.cases("all_together_split", sources().map(|case| all_together(case).with(|problem| problem.splits(3))));
     suite.test("a_bias_at_the_end_of_f32_hides_nothing", lowest_bias);
