@@ -83,9 +83,12 @@ def _invariant(x: Inputs) -> dict[str, Any]:
     return {"batch_invariant": True}
 
 
+def _mla(heads: int) -> Batch:
+    return decode("mla", 64, 4096, (heads, 1), **MLA)
+
+
 _full = Dense("full", 128, 2, 4096, 16, 16)
 _gqa = functools.partial(decode, "decode", 64, 4096)
-_mla = functools.partial(decode, "mla", 64, 4096, **MLA)
 
 GROUPS: dict[str, Sequence[Workload]] = {
     "slow-widths": [Dense("full", dim, 2, 4096, 16, 16) for dim in (32, 160, 192)],
@@ -99,12 +102,12 @@ GROUPS: dict[str, Sequence[Workload]] = {
         *(changed(f"fp8 d{dim}", _gqa((32, 8), dim=dim), fp8=True) for dim in (64, 256)),
         changed("fp8 d512", _gqa((16, 2), dim=512), fp8=True),
         changed("page1", _gqa((32, 8)), page_size=1),
-        *(changed("fp8", _mla((heads, 1)), fp8=True) for heads in (16, 128)),
-        *(changed("page1", _mla((heads, 1)), page_size=1) for heads in (16, 128)),
+        *(changed("fp8", _mla(heads), fp8=True) for heads in (16, 128)),
+        *(changed("page1", _mla(heads), page_size=1) for heads in (16, 128)),
         changed("page1", prefill("mla", 1, 2048, (16, 1), **MLA), page_size=1),
         option("invariant", _gqa((32, 8)), _invariant),
         option("invariant", decode("decode", 8, 2048, (32, 8)), _invariant),
-        option("invariant", _mla((16, 1)), _invariant),
+        option("invariant", _mla(16), _invariant),
         *(option("invariant", v4.Decode(batch, 64, 512), _invariant) for batch in (1, 128)),
         *(
             Beside("records", v4.V41Decode(batch, 64, 512, entry_bytes=size), v4.Decode(batch, 64, 512))

@@ -36,7 +36,8 @@ pub fn is_later_segment<C: Call>(_: &C, work: &Work) -> bool {
 /// the accumulators, beside which there are no registers for it.
 pub fn add_segment<const DIM: u32>(args: &Args, work: &Work, subtile: u32, [first, rows]: [u32; 2]) {
     const CHANNELS: usize = 16;
-    let (schedule, lane, row_lanes) = (&args.schedule, warp::lane_by_hardware(), DIM.next_power_of_two() / CHANNELS as u32);
+    let (schedule, lane, row_lanes) =
+        (&args.schedule, warp::lane_by_hardware(), DIM.next_power_of_two() / CHANNELS as u32);
     let column = |four: usize| 4 * (four as u32 * row_lanes + lane % row_lanes);
     let mut done = 0;
     // The vote keeps the assembler from unrolling the loop.

@@ -1,6 +1,6 @@
 //! Scores at the edge of f32, and results that must agree to the bit.
 
-use fmha::Operand::{self, ExtraIndices, ExtraK, Indices, K, Lse, Out, Q, V};
+use fmha::Operand::{self, AlibiSlopes, ExtraIndices, ExtraK, Indices, K, Lse, Out, Q, V};
 use fmha::{Arch, DType, Format, Keys, Mask, Pool, Queries, Selection};
 
 use super::random;
@@ -152,8 +152,21 @@ pub fn any_batch_invariance(target: &Target, case: &Case) -> Outcome {
         Keys::Paged { page_size, .. } => Case::paged(&lengths, 1, 64, page_size).problem.keys,
         sparse => sparse,
     };
-    let alone = Case { problem, lengths, first_sequence: place, ..batch.clone() };
-    let (own, all) = (target.check(&alone)?, target.check(&batch)?);
+    let mut alone = Case { problem, lengths, first_sequence: place, ..batch.clone() };
+    if problem.page_indices.is_some() {
+        alone = alone.page_lists(problem.kv_lens);
+    }
+    let [alone, batch] = [alone, batch].map(|case| match (case.problem.bias, case.hidden) {
+        (Some(bias), hidden) => case.bias(bias.dtype, [true, bias.heads > 1, true], hidden),
+        (None, _) => case,
+    });
+    let (mut image, all) = (alone.image()?, target.check(&batch)?);
+    if image.has(AlibiSlopes) {
+        let (slopes, bytes) = (all.bits(AlibiSlopes), 4 * problem.heads);
+        let row = image.rows(AlibiSlopes).next().unwrap_or_default();
+        image.bytes_mut(AlibiSlopes, &row)[..bytes].copy_from_slice(&slopes[place * bytes % slopes.len()..][..bytes]);
+    }
+    let own = target.check_image(&alone, &image)?;
     let before: usize = batch.lengths[..place].iter().map(|lengths| lengths.0).sum();
     for operand in [Out, Lse] {
         let (own, all) = (own.bits(operand), all.bits(operand));

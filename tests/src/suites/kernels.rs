@@ -49,6 +49,8 @@ pub fn register(suite: &mut Suite) {
     suite.test("each_narrows", |target| {
         each_runs(target, &["_sparse", "d64v64_m3x64"], |case| match is_gathered(&case) {
             true => case,
+            // Under `key_ranges` an FP8 `q` is widened, which would leave the kernels with FP8 products out.
+            false if case.problem.fp8_queries => case.with(|problem| problem.chunk(350)),
             false => case.key_ranges(Ranges::Documents(300)).with(|problem| problem.chunk(350)),
         })
     });

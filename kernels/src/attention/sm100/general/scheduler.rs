@@ -19,7 +19,15 @@ pub fn run(source: impl KvSource, pipelines: Pipelines) {
     let rings = pipelines.rings;
     if CTAS == 1 {
         let (maps, ends) = (source.maps(), (rings.works.producer(), rings.queries.producer()));
-        schedule_and_load_queries(maps, source.call(), KEYS, SUBTILES, ends, rings.throttle, (ThisWarp::ON_TIME, || ()));
+        schedule_and_load_queries(
+            maps,
+            source.call(),
+            KEYS,
+            SUBTILES,
+            ends,
+            rings.throttle,
+            (ThisWarp::ON_TIME, || ()),
+        );
     } else if warp::any(is_issuer()) {
         lead(source, pipelines);
     } else {

@@ -53,7 +53,15 @@ crate::entry!(|maps: &Maps, args: Args| {
 fn load(maps: &Maps, args: &Args, rings: Rings, warp: u32) {
     if warp < 2 {
         let ends = (rings.works.producer(), rings.queries.producer());
-        return schedule_and_load_queries(maps, args, KEYS, 1, ends, rings.throttle, (ThisWarp { is_early: warp == 0 }, || STARTED.meet()));
+        return schedule_and_load_queries(
+            maps,
+            args,
+            KEYS,
+            1,
+            ends,
+            rings.throttle,
+            (ThisWarp { is_early: warp == 0 }, || STARTED.meet()),
+        );
     }
     STARTED.meet();
     let (loader, ring) = if warp == 2 {

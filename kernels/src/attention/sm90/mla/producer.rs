@@ -5,8 +5,8 @@
 
 use fmha_params::attention::AttentionCall;
 use fmha_params::attention::sm90::mla::KEYS;
-use fmha_params::pipeline::layout::ROW_BYTES;
 use fmha_params::pipeline::Work;
+use fmha_params::pipeline::layout::ROW_BYTES;
 
 use super::config::{QK_DIM, STAGES, blocks_of, release, works};
 use super::source::KvSource;

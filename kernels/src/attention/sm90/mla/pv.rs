@@ -164,7 +164,8 @@ impl Finished {
         let is_whole = work.is_final() & (work.tokens == args.schedule.subtile_tokens);
         if warp::any(is_whole & !args.outputs.unnormalised) {
             let scale = if IS_CONVERTED { per_head::load(args.v.scale, work.kv_head, 1.0) } else { 1.0 };
-            let factors = [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]) * scale, &args.units));
+            let factors =
+                [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]) * scale, &args.units));
             self.store_through(stage, source, factors);
             // The right warpgroup has the more time to spare at the start of a tile.
             if side == Side::RIGHT && (args.outputs.lse.exists() || args.outputs.row_max.exists()) {

@@ -31,9 +31,8 @@ impl Query {
 
     /// Moves Q out of its stage, and hands that on.
     pub fn take(stage: Stage, thread: Thread) -> Self {
-        let load = |step: u32| {
-            mma::load_matrices(thread.matrix_row(stage.channels().slab(step / 4)).at(0, step % 4 * 16))
-        };
+        let load =
+            |step: u32| mma::load_matrices(thread.matrix_row(stage.channels().slab(step / 4)).at(0, step % 4 * 16));
         stage.wait_until_loaded(Side::LEFT);
         let left: [_; LEFT_STEPS as usize] = from_fn(|step| load(step as u32));
         stage.wait_until_loaded(Side::RIGHT);

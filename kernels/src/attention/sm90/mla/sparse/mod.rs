@@ -10,7 +10,10 @@ use fmha_params::kv::tma::Maps;
 use fmha_params::pipeline::Work;
 
 use super::config::{Output, QK_DIM, READS_FP8, Scores};
-use super::copied::{self, rows::{self, Rows}};
+use super::copied::{
+    self,
+    rows::{self, Rows},
+};
 use super::source::KvSource;
 use super::stage::{Filler, Side, Stage};
 use super::thread::Thread;
@@ -53,7 +56,8 @@ impl KvSource for Sparse<'_> {
         let entry = |row| Entry::in_shared_block(call, &work, work.blocks.start + index, KEYS, row);
         let entries = rows::rows_of(warp::lane()).map(entry);
         let is_fp8 = READS_FP8 && warp::any(entries[0].pool.format != Format::Plain);
-        let bits = if READS_V41 && warp::any(entries[0].pool.format == Format::V41Fp4) { 4 } else { 8 * u32::from(is_fp8) };
+        let bits =
+            if READS_V41 && warp::any(entries[0].pool.format == Format::V41Fp4) { 4 } else { 8 * u32::from(is_fp8) };
         let reuse = Reuse::of_keys(call.args.schedule.reads_keys_once);
         pdl::wait();
         let mut lookups = entries.map(|entry| entry.read(call, &work));

@@ -5,9 +5,9 @@ use core::array::from_fn;
 use fmha_params::kv::{Format, Place};
 use fmha_params::pipeline::layout::SLAB_COLUMNS;
 
+use crate::attention::sm90::mla::config::QK_DIM;
 use crate::attention::sm90::mla::copied::codes::{self, Pieces};
 use crate::attention::sm90::mla::copied::rows::{Rows, SLAB_BYTES, Source, rows_of};
-use crate::attention::sm90::mla::config::QK_DIM;
 use crate::attention::sm90::mla::mantissas::Mantissas;
 use crate::attention::sm90::mla::stage::{Side, Stage};
 use crate::attention::sm90::mla::thread::Thread;
@@ -84,7 +84,9 @@ pub fn dequantise(stage: Stage, side: Side, thread: Thread) {
         return;
     }
     let dequantise_with = |decode: fn(Scales<2>, u32, [u32; 4]) -> [u32; 8]| {
-        pieces.widen::<4, _>(ahead, quantised_slabs(side), |piece, words| decode(scales[piece % 2], piece as u32 / 2, words));
+        pieces.widen::<4, _>(ahead, quantised_slabs(side), |piece, words| {
+            decode(scales[piece % 2], piece as u32 / 2, words)
+        });
     };
     if !are_usual {
         core::hint::cold_path();
