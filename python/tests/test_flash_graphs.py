@@ -1,5 +1,7 @@
 """The FlashAttention layers under `torch.compile` and in CUDA graphs, where they must give their eager bits."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -65,6 +67,15 @@ def test_compiles(case, dynamic):
     (call, inputs), lens = CASES[case](), ints([3, 5])
     before = [x.clone() for x in inputs]
     assert_same(compiled(call, dynamic=dynamic)(lens, *inputs), inputs, call, lens, before)
+
+
+@pytest.mark.parametrize("case", ["mla", "vllm"])
+def test_no_view_is_searched(case):
+    """Inductor would ignore its offset, and only on a GPU."""
+    call, inputs = CASES[case]()
+    with mock.patch.object(torch, "searchsorted", wraps=torch.searchsorted) as search:
+        call(ints([3, 5]), *inputs)
+    assert {it.args[0].storage_offset() for it in search.call_args_list} == {0}
 
 
 @needs_gpu

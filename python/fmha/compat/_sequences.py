@@ -37,7 +37,9 @@ def places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
     if cu_seqlens.shape[0] < 2 and x.shape[0] > 0:
         raise ValueError("there are tokens, but their `cu_seqlens` has no sequence")
     tokens = indices(x.shape[0], x)
-    sequences = torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True)
+    # On a GPU, Inductor searches a view from the start of its storage. The conversion makes a tensor of its own.
+    started = torch.searchsorted(cu_seqlens.long(), tokens.long(), right=True)
+    sequences = (started - 1).clamp(0, cu_seqlens.shape[0] - 2)
     return sequences, tokens - cu_seqlens[sequences]
 
 
