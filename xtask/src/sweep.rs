@@ -156,7 +156,7 @@ impl Row {
     /// Builds the Python package with a candidate in this row, and leaves it in `package`.
     fn build(&self, candidate: Candidate, tree: &Path, package: &Path) -> Result<()> {
         shell::write(&tree.join(TABLE), self.table_with(candidate)?.as_bytes())?;
-        let names = self.family.elements().iter().map(|&element| {
+        let names = self.family.elements(self.arch).iter().map(|&element| {
             let name = Variant { arch: self.arch, family: self.family, element }.to_string();
             name.replace(&format!("_n{}", self.tiling.keys), &format!("_n{}", candidate.keys))
         });

@@ -5,6 +5,7 @@ use fmha_params::table::{self, Family};
 
 use super::cost;
 use super::kernel::{Kernel, has_small_runs};
+use crate::arch::Arch;
 use crate::lowering::Target;
 use crate::problem::{Format, Keys, Problem, saturate};
 
@@ -41,8 +42,11 @@ impl Repacking {
 
     /// The copies that include one of K and V, if that spares the attention kernel some work and has room.
     ///
-    /// The room depends on the batch, so a batch-invariant call makes none.
+    /// The room depends on the batch, so a batch-invariant call makes none. Ampere's threads copy the keys anyway.
     pub(super) fn with_keys(problem: &Problem, target: Target) -> Option<Self> {
+        if target.arch == Arch::Sm80 {
+            return None;
+        }
         let unpaged = Self { queries: false, keys: true }.applied_to(problem);
         let repacking = Self { keys: true, ..Self::of_queries(&unpaged, target) };
         let helps = repacking.widens_keys(problem) || has_small_runs(problem);

@@ -191,7 +191,7 @@ impl Family {
 
     /// The element types that it is compiled for. The two-products diagnostic and FP8 pools have only one, and the plan
     /// kernel reads none.
-    pub const fn elements(self) -> &'static [Element] {
+    pub const fn elements(self, arch: Arch) -> &'static [Element] {
         match (self, self.tiling()) {
             (Self::Sm90SparseDecode(sm90::sparse_decode::Shape { is_fp8: true, .. }), _)
             | (Self::Sm80Sparse(sm80::sparse::Shape { reads_v41: true, .. }) | Self::Sm90MlaSparse(_, true), _)
@@ -201,6 +201,8 @@ impl Family {
                 _,
             )
             | (_, Some(Tiling { softmax: false, .. })) => &[Element::Bf16],
+            // Ampere repacks only an FP8 Q.
+            (Self::Repack, _) if matches!(arch, Arch::Sm80) => &[Element::Bf16],
             _ if self.has_fp8_products() => &[Element::Bf16],
             _ => &[Element::Bf16, Element::F16],
         }

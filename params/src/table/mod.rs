@@ -226,17 +226,17 @@ pub const fn families(arch: Arch) -> &'static [Family] {
 /// The variant at `index` in [`variants`]. This is how a kernel's compilation learns its constants.
 pub const fn variant(arch: Arch, mut index: usize) -> Variant {
     let mut row = 0;
-    while index >= families(arch)[row].elements().len() {
-        index -= families(arch)[row].elements().len();
+    while index >= families(arch)[row].elements(arch).len() {
+        index -= families(arch)[row].elements(arch).len();
         row += 1;
     }
     let family = families(arch)[row];
-    Variant { arch, family, element: family.elements()[index] }
+    Variant { arch, family, element: family.elements(arch)[index] }
 }
 
 /// Everything in an architecture's bundle.
 pub fn variants(arch: Arch) -> impl Iterator<Item = Variant> {
     let builds =
-        move |&family: &Family| family.elements().iter().map(move |&element| Variant { arch, family, element });
+        move |&family: &Family| family.elements(arch).iter().map(move |&element| Variant { arch, family, element });
     families(arch).iter().flat_map(builds)
 }
