@@ -43,10 +43,15 @@ pub fn register(suite: &mut Suite) {
     add("d576_2cta_causal", "folded_pair", mla(&[(19, 330)], 24, 576, 3).mask(Mask::Causal));
     add("d512_2cta_window", "folded_pair", mla(&[(23, 400)], 16, 512, 16).mask(Mask::Window(200)));
 
-    let fp8 = |problem: Problem| problem.format(Format::Fp8);
-    add("d128_fp8", "_converted", causal(300, 520, 128).with(fp8));
-    add("d256_fp8", "_converted", causal(300, 320, 256).with(fp8));
-    add("d576_fp8", "_converted", causal(150, 200, 576).with(fp8).with(k_as_v));
+    // A page table this wide leaves no room to repack the keys.
+    let fp8 = |queries, keys, dim| {
+        let mut case = Case::paged(&[(queries, keys)], 1, dim, 64).mask(Mask::Causal);
+        case.problem.keys = Keys::Paged { pages: 12, page_size: 64, max_pages: 1 << 14 };
+        case.with(|problem| problem.format(Format::Fp8))
+    };
+    add("d128_fp8", "_converted", fp8(300, 520, 128));
+    add("d256_fp8", "_converted", fp8(300, 320, 256));
+    add("d576_fp8", "_converted", fp8(150, 200, 576).with(k_as_v));
 
     // Lists of odd and even numbers of blocks, so that a pair's copiers change turns.
     let pool = |format| Case::listed(format, 64, 420, true);

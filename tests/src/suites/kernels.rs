@@ -31,7 +31,7 @@ const CLUSTER: &str = "sm90_sparse_decode_bf16_d512_m64";
 
 /// Parts of the names of the kernels that leave ALiBi and `bias` to others. Those others are in `modifiers::long_tiles`.
 const WITHOUT_BIAS: &[&str] =
-    &["_sparse", "_m3x64", "d64v64_m2x64", "d96v96", "d128v128_m2x64", "d192v192", "d256v256_m2x64"];
+    &["_sparse", "_m3x64", "d64v64_m2x64", "d96v96", "d128v128_m2x64", "d192v192", "d256v256_m2x64", "x128_n128_fp8"];
 
 type Check<'a> = Box<dyn Fn() -> Outcome + Sync + 'a>;
 
