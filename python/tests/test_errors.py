@@ -18,7 +18,11 @@ def without_memory(tensor):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda q, k, v: {"q": q.float()}, TypeError, "`q` must be torch.bfloat16 or .*e4m3fn.*, not torch.float32"),
+        (
+            lambda q, k, v: {"q": q.float()},
+            TypeError,
+            "`q` must be torch.bfloat16 or torch.float16 or torch.float8_e4m3fn or torch.uint8, not torch.float32",
+        ),
         (lambda q, k, v: {"v": v.half()}, TypeError, "`v` must be torch.bfloat16, not torch.float16"),
         (lambda q, k, v: {"kv_lens": ints([1, 2]).long()}, TypeError, "`kv_lens` must be torch.int32"),
         (lambda q, k, v: {"kv_lens": [1, 2]}, TypeError, "`kv_lens` must be a torch.Tensor, not list"),

@@ -112,7 +112,7 @@ def start(case, backend, model, folder):
     if not case.compiled:
         # This would compile every kernel for sampling ahead, and greedy decoding needs few of them.
         gpu_worker.warmup_kernels = lambda *_: None
-    options, graphs = {"model": model}, GRAPHS
+    options, graphs = {"model": model}, {"cudagraph_capture_sizes": [4, 16, 64]} if case.compiled else GRAPHS
     if case.config is None and backend is None:
         # vLLM captures with one query a sequence, for which FlashAttention-3 drops the causal mask at 64 channels.
         graphs = GRAPHS | {"cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -122,7 +122,7 @@ def start(case, backend, model, folder):
         options = {"model": folder, "load_format": "random", "skip_tokenizer_init": True}
     return LLM(
         **options, attention_backend=backend, kv_cache_dtype="fp8" if case.fp8 else "auto",
-        compilation_config={"cudagraph_capture_sizes": [4, 16, 64]} if case.compiled else graphs,
+        compilation_config=graphs,
         max_num_seqs=64, max_num_batched_tokens=8192, enable_prefix_caching=False,
         # With the cache's size given, vLLM does not measure the memory, which the other engines would disturb.
         kv_cache_memory_bytes=int(case.cache_gib * 2**30), gpu_memory_utilization=0.02,

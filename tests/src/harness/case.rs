@@ -119,6 +119,14 @@ impl Case {
         self.with(|problem| problem.page_indices(entries).kv_lens(kv_lens))
     }
 
+    /// The same pages in a table with so many entries for each sequence.
+    pub fn max_pages(mut self, entries: usize) -> Self {
+        if let Keys::Paged { max_pages, .. } = &mut self.problem.keys {
+            *max_pages = entries;
+        }
+        self
+    }
+
     pub fn with(self, change: impl FnOnce(Problem) -> Problem) -> Self {
         Self { problem: change(self.problem), ..self }
     }

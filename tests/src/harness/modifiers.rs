@@ -138,8 +138,8 @@ fn slopes(case: &Case, image: &mut Image) {
 /// Gives, as `[batch, queries, keys]`, whether the bias allows a key to some head.
 fn bias(case: &Case, image: &mut Image) -> Vec<bool> {
     let Some(bias) = case.problem.bias.filter(|bias| bias.keys > 0) else { return Vec::new() };
-    let (mut rng, mut is_allowed) = (rng((case.seed, Bias)), vec![false; bias.batch * bias.queries * bias.keys]);
-    let columns: Vec<_> = (0..bias.keys).map(|_| case.hidden == Hidden::Columns && rng.random_bool(0.1)).collect();
+    let (mut shared, mut is_allowed) = (rng((case.seed, Bias)), vec![false; bias.batch * bias.queries * bias.keys]);
+    let columns: Vec<_> = (0..bias.keys).map(|_| case.hidden == Hidden::Columns && shared.random_bool(0.1)).collect();
     let mut starts = vec![0];
     case.lengths.iter().for_each(|lengths| starts.push(starts[starts.len() - 1] + lengths.0));
     for (number, row) in image.rows(Bias).enumerate() {
@@ -151,7 +151,7 @@ fn bias(case: &Case, image: &mut Image) -> Vec<bool> {
             }
         };
         // A sequence has the same bias in any batch.
-        let mut rng = super::rng((case.seed, Bias, case.first_sequence + sequence, head, query));
+        let mut rng = rng((case.seed, Bias, case.first_sequence + sequence, head, query));
         let first = [0, 0, 0, 0, 0, 200, usize::MAX][rng.random_range(0..7)];
         let value = |j: usize| {
             let is_hidden = case.hidden != Hidden::Nothing && (columns[j] || j < first || rng.random_ratio(1, 3));

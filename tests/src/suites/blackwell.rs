@@ -45,8 +45,7 @@ pub fn register(suite: &mut Suite) {
 
     // A page table this wide leaves no room to repack the keys.
     let fp8 = |queries, keys, dim| {
-        let mut case = Case::paged(&[(queries, keys)], 1, dim, 64).mask(Mask::Causal);
-        case.problem.keys = Keys::Paged { pages: 12, page_size: 64, max_pages: 1 << 14 };
+        let case = Case::paged(&[(queries, keys)], 1, dim, 64).max_pages(1 << 14).mask(Mask::Causal);
         case.with(|problem| problem.format(Format::Fp8))
     };
     add("d128_fp8", "_converted", fp8(300, 520, 128));

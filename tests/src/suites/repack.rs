@@ -1,6 +1,6 @@
 //! Prefill that first copies K and V into the workspace.
 
-use fmha::{Arch, DType, Format, Keys, Mask, Problem};
+use fmha::{Arch, DType, Format, Mask, Problem};
 
 use crate::harness::{Case, Outcome, Suite, Target, ensure};
 
@@ -29,8 +29,7 @@ pub fn register(suite: &mut Suite) {
             let prefill =
                 Case::paged(&[(4096, 4096)], 32, 128, 16).kv_heads(8).with(|problem| problem.format(Format::Fp8));
             ensure!(copies(target, &prefill)?, "a long prefill makes no copy");
-            let mut wide = prefill.clone();
-            wide.problem.keys = Keys::Paged { pages: 300, page_size: 16, max_pages: 1 << 16 };
+            let wide = prefill.clone().max_pages(1 << 16);
             let decode = Case::paged(&[(1, 4096)], 32, 128, 1).kv_heads(8);
             for case in [wide, decode, prefill.with(|problem| problem.batch_invariant(true))] {
                 ensure!(!copies(target, &case)?, "there is a copy\n{case:?}");
