@@ -5,15 +5,18 @@ mod copies;
 mod maps;
 mod sparse_arguments;
 
+use std::borrow::Borrow;
+
 use fmha_params::arch::Element;
 use fmha_params::attention::{Args, SparseArgs};
 use fmha_params::math::softmax::Units;
 use fmha_params::ops::combine::CombineGrid;
+use fmha_params::ops::repack;
 use fmha_params::ops::repair::RepairArgs;
 use fmha_params::pipeline::{Order, Workspace};
 use fmha_params::table::{Family, Variant};
 
-use self::copies::Copies;
+use self::copies::{Copies, Inputs};
 use crate::driver::{Kernel, Launch, Queue, parameter};
 use crate::lowering::{Lowering, Operation, Target, operation_methods};
 use crate::planner::{self, Pass};
@@ -42,8 +45,8 @@ impl Operation for Problem {
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
         let target = target.confined(self.max_sms);
         let (repacking, passes) = planner::plan_with_copies(self, target)?;
-        let attention = Attention::new(&repacking.applied_to(self), target, passes);
         let copies = Copies { problem: *self, repacking };
+        let attention = Attention::new(&copies.problem_of(Inputs::Given), target, passes);
         let reads_inputs = self.queries.batch() != 0;
         Ok(if reads_inputs && copies.launches() != 0 {
             Box::new(Repacked { copies, attention })
@@ -76,17 +79,19 @@ impl Lowering for Repacked {
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
         let Self { copies, attention: attention @ Attention { target, passes, .. } } = self;
-        let copied =
-            copies.in_place_of(tensors, tensors[Operand::Workspace].address + attention.workspace_bytes() as u64);
-        let args_of = |problem, tensors| arguments::of(problem, &passes[0], tensors);
-        let launches = copies.arguments(&args_of(&copies.problem, tensors), &args_of(&attention.problem, &copied));
-        for (kernel, mut args) in kernels.iter().zip(launches) {
-            let ctas = args.rows.div_ceil(args.cta_rows()).min(target.slots(Family::Repack));
+        let address = tensors[Operand::Workspace].address + attention.workspace_bytes() as u64;
+        let view = |inputs| (copies.problem_of(inputs), copies.tensors_of(inputs, tensors, address));
+        let args_of = |(problem, tensors): (Problem, Operands)| arguments::of(&problem, &passes[0], &tensors);
+        let left_over = view(Inputs::LeftOver).1[Operand::CuSeqlensQ].address;
+        let [given, copied] = [(copies.problem, tensors.clone()), view(copies.inputs_of(0))].map(args_of);
+        for (kernel, mut args) in kernels.iter().zip(copies.arguments(&given, &copied, left_over)) {
+            let ctas = args.turns(args.room).div_ceil(repack::FOOTPRINT.threads / 32).min(target.slots(Family::Repack));
             // SAFETY: this is its parameter, and it reads the caller's tensors and writes the workspace.
             unsafe { queue.launch(kernel, &target.launch(self.variant(), ctas), &[parameter(&mut args)]) }?;
         }
+        let (kernels, of_pass) = (&kernels[copies.launches()..], |index| view(copies.inputs_of(index)));
         // SAFETY: the caller's promise, and the copies lie in the workspace.
-        unsafe { attention.launch(queue, &kernels[copies.launches()..], &copied) }
+        unsafe { attention.launch_on(queue, kernels, &view(Inputs::Given).1, of_pass) }
     }
 }
 
@@ -134,12 +139,12 @@ impl Attention {
         })
     }
 
-    /// The arguments of pass number `index`.
-    pub fn call(&self, index: usize, tensors: &Operands) -> SparseArgs {
-        let mut args = arguments::of(&self.problem, &self.passes[index], tensors);
+    /// The arguments of pass number `index`, which sees the call as this `problem`.
+    pub fn call(&self, index: usize, problem: &Problem, tensors: &Operands) -> SparseArgs {
+        let mut args = arguments::of(problem, &self.passes[index], tensors);
         args.schedule.workspace.address += self.workspace_before(index);
         args.outputs.clears_padding = self.clears_padding(index);
-        sparse_arguments::with_pools(&self.problem, args, tensors)
+        sparse_arguments::with_pools(problem, args, tensors)
     }
 
     pub fn combine_grid(&self, args: &Args) -> CombineGrid {
@@ -160,12 +165,19 @@ impl Attention {
     /// # Safety
     ///
     /// `kernel` is that of `pass`, and `call` describes the caller's tensors.
-    unsafe fn attend(&self, queue: &Queue, kernel: &Kernel, pass: &Pass, call: &mut SparseArgs) -> Result<()> {
+    unsafe fn attend(
+        &self,
+        queue: &Queue,
+        kernel: &Kernel,
+        pass: &Pass,
+        problem: &Problem,
+        call: &mut SparseArgs,
+    ) -> Result<()> {
         let mut maps = match pass.family {
             Family::Sm80Dense(_) => None,
-            Family::Sm90Decode(_) => Some(maps::encode_for_decode(queue, &self.problem, &call.args)?),
+            Family::Sm90Decode(_) => Some(maps::encode_for_decode(queue, problem, &call.args)?),
             family if family.sparse_tiling().is_some_and(|tiling| !tiling.takes_maps) => None,
-            _ => Some(maps::encode(queue, &self.problem, &call.args)?),
+            _ => Some(maps::encode(queue, problem, &call.args)?),
         };
         let variant = self.target.variant(pass.family, self.problem.dtype);
         let [ctas, cluster] = [pass.ctas, pass.cluster].map(|count| count * pass.family.ctas_per_tile());
@@ -179,6 +191,61 @@ impl Attention {
                 None => queue.launch(kernel, &launch, &[args]),
             }
         }
+    }
+
+    /// Launches every kernel. Each pass reads the problem and the tensors that `of_pass` gives.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Lowering::launch`], and those tensors suit their problem too.
+    unsafe fn launch_on<T: Borrow<Operands>>(
+        &self,
+        queue: &Queue,
+        kernels: &[Kernel],
+        tensors: &Operands,
+        of_pass: impl Fn(usize) -> (Problem, T),
+    ) -> Result<()> {
+        let (target, mut kernels) = (self.target, kernels.iter());
+        for (index, pass) in self.passes.iter().enumerate() {
+            let (problem, own) = of_pass(index);
+            let mut call = self.call(index, &problem, own.borrow());
+            let [plan, attention, combine] = self.variants(index).map(|variant| Some((variant?, kernels.next()?)));
+            if let Some((variant, kernel)) = plan {
+                // SAFETY: these are its parameters, and it reads the lengths and writes the workspace.
+                unsafe {
+                    queue.launch(
+                        kernel,
+                        &target.launch(variant, 1),
+                        &[parameter(&mut call), parameter(&mut { pass.plan })],
+                    )
+                }?;
+            }
+            if let Some((_, kernel)) = attention {
+                // SAFETY: the caller's promise.
+                unsafe { self.attend(queue, kernel, pass, &problem, &mut call) }?;
+            }
+            if let Some((variant, kernel)) = combine {
+                // It clears the padding of the whole batch, whichever sequences the pass took.
+                call.args.batch.cu_seqlens_q = tensors[Operand::CuSeqlensQ].address;
+                let mut grid = self.combine_grid(&call.args);
+                // SAFETY: these are its parameters, and it touches only the outputs and the workspace.
+                unsafe {
+                    queue.launch(
+                        kernel,
+                        &target.launch(variant, grid.ctas),
+                        &[parameter(&mut call.args), parameter(&mut grid)],
+                    )
+                }?;
+            }
+        }
+        if let Some(((variant, mut repair), kernel)) = self.repair().zip(kernels.next()) {
+            let (launch, mut args) = (target.launch(variant, repair.ctas()), self.call(0, &self.problem, tensors).args);
+            // It applies the heads' scales in a pass, even where the attention kernel folds them.
+            args.units = Units::new(&args.score_mod, variant.element, false);
+            // SAFETY: these are its parameters, and it reads the inputs and writes the outputs.
+            unsafe { queue.launch(kernel, &launch, &[parameter(&mut args), parameter(&mut repair)]) }?;
+        }
+        Ok(())
     }
 }
 
@@ -197,43 +264,7 @@ impl Lowering for Attention {
     }
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
-        let (target, mut kernels) = (self.target, kernels.iter());
-        for (index, pass) in self.passes.iter().enumerate() {
-            let mut call = self.call(index, tensors);
-            let [plan, attention, combine] = self.variants(index).map(|variant| Some((variant?, kernels.next()?)));
-            if let Some((variant, kernel)) = plan {
-                // SAFETY: these are its parameters, and it reads the lengths and writes the workspace.
-                unsafe {
-                    queue.launch(
-                        kernel,
-                        &target.launch(variant, 1),
-                        &[parameter(&mut call), parameter(&mut { pass.plan })],
-                    )
-                }?;
-            }
-            if let Some((_, kernel)) = attention {
-                // SAFETY: the caller's promise.
-                unsafe { self.attend(queue, kernel, pass, &mut call) }?;
-            }
-            if let Some((variant, kernel)) = combine {
-                let mut grid = self.combine_grid(&call.args);
-                // SAFETY: these are its parameters, and it touches only the outputs and the workspace.
-                unsafe {
-                    queue.launch(
-                        kernel,
-                        &target.launch(variant, grid.ctas),
-                        &[parameter(&mut call.args), parameter(&mut grid)],
-                    )
-                }?;
-            }
-        }
-        if let Some(((variant, mut repair), kernel)) = self.repair().zip(kernels.next()) {
-            let (launch, mut args) = (target.launch(variant, repair.ctas()), self.call(0, tensors).args);
-            // It applies the heads' scales in a pass, even where the attention kernel folds them.
-            args.units = Units::new(&args.score_mod, variant.element, false);
-            // SAFETY: these are its parameters, and it reads the inputs and writes the outputs.
-            unsafe { queue.launch(kernel, &launch, &[parameter(&mut args), parameter(&mut repair)]) }?;
-        }
-        Ok(())
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_on(queue, kernels, tensors, |_| (self.problem, tensors)) }
     }
 }

@@ -35,8 +35,13 @@ impl Launches {
         }
     }
 
+    /// The entries that pass from one kernel to the other.
+    fn handed_entries(&self) -> usize {
+        if self.compress.ratio == 4 { 0 } else { self.compress.rooms().0 }
+    }
+
     fn pooled_bytes(&self) -> usize {
-        self.compress.rooms().0 * self.compress.head_dim * DType::F32.size()
+        self.handed_entries() * self.compress.head_dim * DType::F32.size()
     }
 
     fn arguments(&self, tensors: &Operands) -> CompressArgs {
@@ -79,7 +84,7 @@ impl Lowering for Launches {
     }
 
     fn workspace_bytes(&self) -> usize {
-        self.pooled_bytes() + self.compress.rooms().0 * PLACE_BYTES
+        self.pooled_bytes() + self.handed_entries() * PLACE_BYTES
     }
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {

@@ -21,6 +21,8 @@ const PLANNING_CLOCKS: f64 = 9000.0;
 const CLEARING_CLOCKS: f64 = 4000.0;
 /// What the repack kernel adds, however little it has to do.
 const REPACKING_CLOCKS: f64 = 6000.0;
+/// What the plan, attention and combine kernels of a pass add if it has no work.
+pub(super) const IDLE_PASS_CLOCKS: f64 = 12000.0;
 /// What stream-K takes to measure 32 sequences.
 const MEASURING_CLOCKS: f64 = 300.0;
 /// The keys of the short sequences in a skewed batch.
@@ -56,8 +58,8 @@ pub(super) fn of(tiles: &Tiles, pass: &Pass) -> f64 {
 }
 
 /// The time of the repack kernel, if it reads and writes so many `bytes` on so many `sms`.
-pub(super) fn of_copy(bytes: u64, sms: u32) -> f64 {
-    REPACKING_CLOCKS + bytes as f64 / DRAM_BYTES[0].min(f64::from(sms) * DRAM_BYTES[1])
+pub(super) fn of_copy(bytes: f64, sms: u32) -> f64 {
+    REPACKING_CLOCKS + bytes / DRAM_BYTES[0].min(f64::from(sms) * DRAM_BYTES[1])
 }
 
 /// A price for the kernel that no size of the call enters: that of a key and a token, in a long prefill.
@@ -142,6 +144,8 @@ fn batch(tiles: &Tiles, lengths: Lengths) -> [Alike; 2] {
         (_, Lengths::Skewed) => [capacity, short(queries)],
         (_, Lengths::Short) => [short(tiles.queries).max(capacity.min(2 * short(0))), short(queries)],
     };
+    // The decodes of a mixed batch may be left to another pass.
+    let others = if queries < tiles.schedule.query_lens.start { 0 } else { others };
     [alike(1, tiles.queries, stored[0]), alike(others, queries, stored[1])]
 }
 

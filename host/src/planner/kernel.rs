@@ -46,7 +46,7 @@ impl Kernel {
             });
         }
         let tiling @ Tiling { subtile_rows, subtiles, keys, .. } = family.tiling()?;
-        let [block_clocks, tile_clocks] = dense_clocks(family, tiling);
+        let [block_clocks, tile_clocks] = dense_clocks(family, tiling, problem);
         let [subtile_rows, subtiles] = match family.ctas_per_tile() {
             ctas if family.halves_rows() => [ctas * subtile_rows, subtiles],
             ctas => [subtile_rows, ctas * subtiles],
@@ -57,7 +57,7 @@ impl Kernel {
     /// What the shortest tile takes, as the next one's lengths, pages and keys come one after another.
     pub fn least_clocks(&self) -> f64 {
         match self.family {
-            Family::Sm90Decode(_) => 3000.0 + 1.6 * self.tile_clocks,
+            Family::Sm90Decode(_) => 3900.0 + 2.1 * self.tile_clocks,
             family if family.tiling().is_some() => 4900.0 + 2.1 * self.tile_clocks,
             _ => 3300.0 + self.tile_clocks,
         }
@@ -151,7 +151,7 @@ fn suits_decode(problem: &Problem, tiling: Tiling, queries: u32) -> bool {
 }
 
 /// The clocks of a block and of a tile, fitted to an H100. A block costs its area, plus what each row and key pays once.
-fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
+fn dense_clocks(family: Family, tiling: Tiling, problem: &Problem) -> [f64; 2] {
     let [rows, keys, width] =
         [tiling.subtiles * tiling.subtile_rows, tiling.keys, tiling.qk_dim + tiling.v_dim].map(f64::from);
     if let Family::Sm90Decode(_) = family {
@@ -167,7 +167,9 @@ fn dense_clocks(family: Family, tiling: Tiling) -> [f64; 2] {
         block *= if tiling.qk_dim > 128 { 0.75 } else { 1.0 };
     }
     if tiling.source == Source::Converted && !matches!(family, Family::Sm90Mla(_)) {
-        block += keys * width / 12.0;
+        // Where TMA brings the FP8 rows, the threads only widen them.
+        let only_widens = matches!(family, Family::Sm90Dense(_)) && !problem.transposed_v && !has_small_runs(problem);
+        block += keys * width / if only_widens { 30.0 } else { 12.0 };
     }
     if tiling.modifiers {
         // It runs only the calls on which the other kernels lose that much.

@@ -25,20 +25,59 @@ use self::kernel::Kernel;
 use self::tiles::{Tiles, may_hold_decodes};
 use crate::Result;
 use crate::lowering::Target;
-use crate::problem::{Problem, saturate};
+use crate::problem::{Keys, Problem, saturate};
 
 /// The queries that the short sequences of a mixed batch are taken to have: a token and a few speculative ones.
 const USUAL_DRAFT: u32 = 4;
 
-/// What to copy ahead of the passes of `problem`, and the passes over what that leaves.
+/// What to copy ahead of the passes of `problem`, and the passes.
+///
+/// Only the first reads a copy of the keys. If that may not hold all of its sequences, the second takes those that are left.
 pub(crate) fn plan_with_copies(problem: &Problem, target: Target) -> Result<(Repacking, Vec<Pass>)> {
-    let planned = |repacking: Repacking| Ok((repacking, plan(&repacking.applied_to(problem), target)?));
-    let clocks = |(repacking, passes): &(Repacking, Vec<Pass>)| {
-        repacking.clocks(problem, target) + passes.iter().map(|pass| pass.clocks).sum::<f64>()
+    let needed = Repacking::of_queries(problem, target);
+    let mut passes = plan(&needed.applied_to(problem), target)?;
+    let Some((repacking, first)) = over_copied_keys(problem, target, needed, &passes) else {
+        return Ok((needed, passes));
     };
-    let needed = planned(Repacking::of_queries(problem, target))?;
-    let with_keys = Repacking::with_keys(problem, target).and_then(|repacking| planned(repacking).ok());
-    Ok(with_keys.filter(|other| clocks(other) < clocks(&needed)).unwrap_or(needed))
+    if repacking.holds_all(problem) {
+        passes[0] = first;
+    } else {
+        passes.insert(0, first);
+    }
+    Ok((repacking, passes))
+}
+
+/// A pass over a copy of the keys, if that is faster than the first of the `passes` with only the `needed` copies.
+fn over_copied_keys(
+    problem: &Problem,
+    target: Target,
+    needed: Repacking,
+    passes: &[Pass],
+) -> Option<(Repacking, Pass)> {
+    let repacking = needed.with_keys(problem, target, passes.len() == 1)?;
+    let (query_lens, longest) = (passes[0].schedule.query_lens, problem.queries.max_len().max(1));
+    let pass = |problem: &Problem, copies: Repacking| {
+        fastest(&copies.applied_to(problem), target, query_lens, saturate(longest)).ok()
+    };
+    // At the capacity of a wide page table, further launches would look free.
+    let mut usual = *problem;
+    match &mut usual.keys {
+        Keys::Paged { page_size, max_pages, .. } => {
+            *max_pages = (*max_pages).min(usual_context(longest).div_ceil(*page_size))
+        }
+        Keys::Dense { len } if problem.kv_lens => *len = (*len).min(usual_context(longest)),
+        _ => {}
+    }
+    let sequences = if passes.len() == 1 { problem.queries.batch() } else { problem.queries.tokens() / longest };
+    let idle_pass = if repacking.holds_all(problem) { 0.0 } else { cost::IDLE_PASS_CLOCKS };
+    let copying = repacking.clocks(&usual, sequences.max(1), target) + idle_pass;
+    let pays = copying + pass(&usual, repacking)?.clocks < pass(&usual, needed)?.clocks;
+    Some((repacking, pays.then(|| pass(problem, repacking))??))
+}
+
+/// The keys that a prefill of so many `queries` is taken to have, where there is room for more.
+fn usual_context(queries: usize) -> usize {
+    queries.saturating_mul(4).max(2048)
 }
 
 /// The passes of `problem`, in the order of their launches.

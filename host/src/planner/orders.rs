@@ -12,7 +12,7 @@ use super::tiles::Tiles;
 use crate::problem::{Keys, saturate};
 
 /// The keys and values that tiles worked on together may take of L2. Queries and outputs pass through it too.
-const SECTION_BYTES: u32 = 8 << 20;
+const SECTION_BYTES: u32 = 24 << 20;
 /// The most room for the partials of even splits. Stream-K needs no such limit.
 const PARTIAL_BYTES: u32 = 28 << 20;
 /// The same where a sequence is split at every fixed boundary or at none.
@@ -145,8 +145,12 @@ fn stream_k(tiles: &Tiles) -> Option<Pass> {
     let (shares, rounds) = (tiles.slots / columns, schedule.head_tiles / columns);
     let ctas = shares * columns;
     let block = cost::block(tiles, ctas, columns.min(schedule.group / schedule.tile_heads));
-    // Both factors are measured. A tile's start and end are not hidden there, and short shares pay even so.
-    let [more, less] = if let Family::Sm90MlaSparse(..) = tiles.kernel.family { [1.5, 0.5] } else { [1.0; 2] };
+    // Both factors are measured. An MLA tile's start and end are not hidden, and short sparse shares pay even so.
+    let [more, less] = match tiles.kernel.family {
+        Family::Sm90MlaSparse(..) => [1.5, 0.5],
+        Family::Sm90Mla(_) => [1.5, 1.0],
+        _ => [1.0; 2],
+    };
     let [tile_cost, least_cost, split_cost] = [
         more * tiles.kernel.tile_clocks,
         tiles.kernel.least_clocks(),

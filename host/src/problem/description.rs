@@ -91,8 +91,6 @@ pub struct Problem {
     pub reuse_schedule: bool,
     /// The architecture whose kernels run, if not the device's own.
     pub arch: Option<Arch>,
-    /// Whether 16-bit keys and values are a copy of an FP8 cache, and so have its scales. Only the planner sets it.
-    pub(crate) has_widened_keys: bool,
 }
 
 impl Problem {
@@ -136,7 +134,6 @@ impl Problem {
             clear_padding: false,
             reuse_schedule: false,
             arch: None,
-            has_widened_keys: false,
         }
     }
 

@@ -13,7 +13,8 @@ use crate::lowering::{Lowering, OneLaunch, Target};
 use crate::tensors::Operands;
 use crate::{DType, Operand};
 
-/// More steps for each CTA would leave SMs idle for longer at the end.
+/// More steps for each CTA would leave SMs idle for longer at the end. Narrow rows are bound by instructions, and take
+/// twice as many.
 const MOST_STEPS: u32 = 4;
 
 /// What [`NormRope`](crate::NormRope) and [`Append`](crate::Append) ask of that kernel. Its sizes are within the limits.
@@ -41,7 +42,7 @@ impl RowLaunch {
         let (all_tokens, width) = (outer * tokens, Width::new((dim as u32).min(Format::V32.quantised())));
         // A CTA takes a second step only once the GPU is full.
         let waves = all_tokens * heads / width.rows() / target.slots(Family::NormRope);
-        let groups = heads.div_ceil(waves.clamp(1, MOST_STEPS));
+        let groups = heads.div_ceil(waves.clamp(1, if width.dim() == 128 { 2 * MOST_STEPS } else { MOST_STEPS }));
         // Tokens need only half of it, which leaves room for the next kernel to start.
         let halves = all_tokens.div_ceil(width.rows() * target.slots(Family::NormRope).div_ceil(2));
         let (items, steps) =

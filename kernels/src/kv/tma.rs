@@ -81,16 +81,26 @@ pub fn load_queries<const ROWS: u32, const DIM: u32>(
     subtiles: u32,
     queries: &mut Producer<Tile<ROWS, DIM>>,
 ) {
-    let (slab, slabs) = (warp::lane(), Tile::<ROWS, DIM>::SLABS);
     // Q's buffers come free only just before they are needed again, so its way from DRAM starts now.
-    prefetch_queries(maps, args, work, subtiles, slabs);
+    prefetch_queries(maps, args, work, subtiles, Tile::<ROWS, DIM>::SLABS);
     for subtile in 0..subtiles {
-        let (tile, full) = queries.acquire();
-        full.expect_if(slab == 0, args.schedule.subtile_tokens * args.schedule.tile_heads * slabs * ROW_BYTES);
-        if slab < slabs {
-            let (map, place) = query_box(maps, args, work, subtile, slab);
-            map.load(place, tile.slab_row(slab, 0), full, Reuse::Never);
-        }
+        load_subtile(maps, args, work, subtile, queries.acquire());
+    }
+}
+
+/// Starts the copies of one `subtile` of Q, which complete `full`.
+pub fn load_subtile<const ROWS: u32, const DIM: u32>(
+    maps: &Maps,
+    args: &Args,
+    work: &Work,
+    subtile: u32,
+    (tile, full): (Tile<ROWS, DIM>, Barrier),
+) {
+    let (slab, slabs) = (warp::lane(), Tile::<ROWS, DIM>::SLABS);
+    full.expect_if(slab == 0, args.schedule.subtile_tokens * args.schedule.tile_heads * slabs * ROW_BYTES);
+    if slab < slabs {
+        let (map, place) = query_box(maps, args, work, subtile, slab);
+        map.load(place, tile.slab_row(slab, 0), full, Reuse::Never);
     }
 }
 

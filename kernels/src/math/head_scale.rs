@@ -6,9 +6,11 @@ use fmha_params::attention::Args;
 use fmha_params::math::softmax::Units;
 
 use super::per_head;
-use crate::ptx::{math, warp};
+use crate::ptx::{Register, math, warp};
 
 const FOLDS: bool = crate::VARIANT.family.folds_scales();
+/// Whether [`TileScale`] stands for every score modifier that the kernel has.
+pub const IS_ONLY_MODIFIER: bool = FOLDS && crate::VARIANT.family.only_scales();
 
 /// The product of those that the call has.
 pub fn load(args: &Args, kv_head: u32) -> f32 {
@@ -23,30 +25,49 @@ pub struct TileScale {
     /// As in [`Units`].
     binary: f32,
     /// Whether it is not positive, or is so far from 1 that it takes a pass over the scores after all.
-    pub is_odd: bool,
+    is_odd: u32,
 }
 
 impl TileScale {
     /// That of no tile.
-    pub const NONE: Self = Self { binary: LOG2_E, is_odd: false };
+    pub const NONE: Self = Self { binary: LOG2_E, is_odd: 0 };
 
-    /// That of a tile of `kv_head`. A call with a score modifier has its scales applied there.
+    /// That of a tile of `kv_head`. A call with another score modifier has its scales applied there.
     pub fn new(args: &Args, kv_head: u32) -> Self {
         if !FOLDS {
             return Self::NONE;
         }
         if args.units.has_score_mod | !args.score_mod.head_scale.exists() {
-            return Self { binary: args.units.binary, is_odd: false };
+            return Self { binary: args.units.binary, is_odd: (IS_ONLY_MODIFIER & args.units.has_score_mod).into() };
         }
         let scale = whole(args, kv_head);
         let is_odd = warp::any(!(1e-12..1e12).contains(&scale));
         let binary = if is_odd { LOG2_E } else { scale * LOG2_E };
-        Self { binary: f32::from_bits(warp::uniform(binary.to_bits())), is_odd }
+        Self { binary: f32::from_bits(warp::uniform(binary.to_bits())), is_odd: is_odd.into() }
+    }
+
+    /// Whether it takes that pass.
+    pub fn is_odd(mut self) -> bool {
+        // A predicate that lived as long as the tile would cost a register.
+        if FOLDS {
+            self.is_odd.pin();
+        }
+        self.is_odd != 0
+    }
+
+    /// As words, in which one warp can hand it to another.
+    pub fn to_words(self) -> [u32; 2] {
+        [self.binary.to_bits(), self.is_odd]
+    }
+
+    /// The inverse of [`Self::to_words`].
+    pub fn from_words([binary, is_odd]: [u32; 2]) -> Self {
+        if FOLDS { Self { binary: f32::from_bits(binary), is_odd } } else { Self::NONE }
     }
 
     /// Takes that pass if it is needed, before any other.
     pub fn apply<const N: usize>(self, scores: &mut [f32; N], args: &Args, kv_head: impl FnOnce() -> u32) {
-        if self.is_odd {
+        if self.is_odd() {
             core::hint::cold_path();
             let scale = whole(args, kv_head());
             *scores = scores.map(|product| product * scale);

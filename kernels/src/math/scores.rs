@@ -7,7 +7,7 @@ use fmha_params::tensor::Memory;
 
 use super::coords::Coords;
 use super::fragment::Fragment;
-use super::{mask, score_mod};
+use super::{head_scale, mask, score_mod};
 use crate::ptx::{global, keep_rolled, warp};
 
 /// Applies the call's score modifiers and, if the block `needs_mask`, its mask.
@@ -32,7 +32,7 @@ pub fn prepare_with<F: Fragment<ROWS>, C: AttentionCall, const ROWS: usize, cons
 ) {
     if score_mod::IS_SPECIALISED {
         score_mod::apply::<F, C, ROWS, N>(scores, call.args(), &at, add_bias);
-    } else if call.args().units.has_score_mod {
+    } else if !head_scale::IS_ONLY_MODIFIER && call.args().units.has_score_mod {
         core::hint::cold_path();
         score_mod::apply::<F, C, ROWS, N>(scores, call.args(), &at, add_bias);
     }

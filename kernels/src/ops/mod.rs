@@ -16,7 +16,7 @@ mod plan;
 mod repack;
 #[cfg(family = "repair")]
 mod repair;
-#[cfg(any(family = "norm_rope", family = "compress_store"))]
+#[cfg(any(family = "norm_rope", family = "compress_pool", family = "compress_store"))]
 mod row;
 #[cfg(any(family = "append", family = "norm_rope"))]
 mod slot_list;

@@ -98,6 +98,22 @@ pub unsafe fn load_volatile_or(condition: bool, address: u64, otherwise: u32) ->
     word
 }
 
+/// The same for four words. The other lanes get zeros.
+///
+/// # Safety
+/// In those lanes, as for [`load`].
+pub unsafe fn load_volatile_or_zeros(condition: bool, address: u64) -> [u32; 4] {
+    let [mut a, mut b, mut c, mut d] = [0u32; 4];
+    // SAFETY: the caller's promise.
+    unsafe {
+        only_if!(
+            condition, "ld.volatile.global.v4.b32 {{{1}, {2}, {3}, {4}}}, [{5}];",
+            inout(reg32) a, inout(reg32) b, inout(reg32) c, inout(reg32) d, in(reg64) address
+        )
+    };
+    [a, b, c, d]
+}
+
 /// Loads 2 or 4 words in the lanes with `condition`. The others get zeros.
 ///
 /// # Safety

@@ -58,11 +58,14 @@ impl CombineGrid {
     pub fn new(schedule: &Schedule, dim: u32, [least, most]: [u32; 2], is_ordered: bool) -> Self {
         let workspace = &schedule.workspace;
         // One CTA for each record can wait beside the attention kernel. Any others start only when that ends.
-        let is_wide = workspace.tile_rows * dim > Self::THREADS * Self::NARROW;
+        let is_even = !schedule.is_planned && schedule.run.splits > 1;
+        let records = if is_even { 1 << (schedule.run.splits - 1).ilog2() } else { 1 };
+        let is_wide = workspace.tile_rows * dim > records * Self::THREADS * Self::NARROW;
         let width = log2_up(dim.div_ceil(if is_wide { Self::WIDE } else { Self::NARROW }));
         // Each turn of a warp costs a latency, so few records get all the warps that run at once.
         let affordable = (most * Self::WARPS / workspace.records.max(1)).max(Self::USUAL_WARPS).min(most * Self::WARPS);
-        let warps = log2_up((workspace.tile_rows << width).div_ceil(32)).min(affordable.ilog2());
+        let warps = log2_up((workspace.tile_rows << width).div_ceil(32))
+            .min(if is_wide { affordable } else { Self::WARPS }.ilog2());
         let (wanted, step) = (
             (u64::from(workspace.records) << warps).div_ceil(Self::WARPS.into()),
             (1u32 << warps).div_ceil(Self::WARPS),

@@ -36,9 +36,9 @@ pub struct CompressArgs {
     pub state_slots: u64,
     /// `[sequence]`.
     pub page_table: Rows,
-    /// In the workspace, each entry's pooled channels in `f32`.
+    /// In the workspace, at ratio 128, each entry's pooled channels in `f32`.
     pub pooled: u64,
-    /// In the workspace, each entry's position and slot. One that does not exist has a slot past the pool.
+    /// Likewise, each entry's position and slot. One that does not exist has a slot past the pool.
     pub places: u64,
     /// What is done to a pooled row.
     pub transform: Transform,
@@ -117,7 +117,7 @@ impl CompressArgs {
 
     /// The CTAs with which the second kernel starts, and which store entries. The others fill the rings.
     pub fn storing_ctas(&self) -> u32 {
-        (self.entries << self.width.lane_bits).div_ceil(32 * WARPS)
+        if self.overlaps { 0 } else { (self.entries << self.width.lane_bits).div_ceil(32 * WARPS) }
     }
 
     /// Where the room of a sequence starts, whose tokens start at `row`. It holds one entry more than they fill.

@@ -171,7 +171,7 @@ fn attention() -> impl Iterator<Item = Case> {
     ];
     const DIMS: [[usize; 2]; 9] =
         [[32, 32], [64, 64], [96, 96], [128, 128], [192, 128], [192, 192], [256, 256], [512, 512], [576, 512]];
-    const OPTIONS: [fn(Problem) -> Problem; 9] = [
+    const OPTIONS: [fn(Problem) -> Problem; 10] = [
         |problem| problem,
         |problem| problem.mask(Mask::Causal),
         |problem| problem.k_as_v(true),
@@ -179,6 +179,7 @@ fn attention() -> impl Iterator<Item = Case> {
         |problem| problem.format(Format::Fp8).fp8_queries(true),
         |problem| problem.transposed_v(true),
         |problem| problem.batch_invariant(true),
+        |problem| problem.transposed_v(true).batch_invariant(true),
         |problem| problem.softcap(20.0),
         |problem| problem.key_ranges(true),
     ];

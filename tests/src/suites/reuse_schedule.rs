@@ -26,18 +26,18 @@ pub fn register(suite: &mut Suite) {
 
     let mut fp8 = mixed.clone().with(|problem| problem.format(Format::Fp8));
     if let fmha::Keys::Paged { max_pages, .. } = &mut fp8.problem.keys {
-        // That leaves no room for a copy of the keys, which one pass would read.
+        // A copy of the keys may then not hold every sequence, and one pass reads it.
         *max_pages = 1 << 14;
     }
-    let two_passes = suite.test("two_passes", move |target| {
+    let three_passes = suite.test("three_passes", move |target| {
         let plan = target.plan(&fp8)?;
         let is_attention = |name: &&str| !["_plan_", "_combine_", "_repack_"].iter().any(|part| name.contains(part));
         let passes = plan.kernel_names().filter(is_attention).count();
-        ensure!(passes == 2, "{plan:?} has one pass");
+        ensure!(passes == 3, "{plan:?} has {passes} passes");
         layers(target, &fp8, true)
     });
     // The Ampere kernel reads FP8 alike for prefill and decode.
-    two_passes.needs(&[Arch::Sm90, Arch::Sm100]);
+    three_passes.needs(&[Arch::Sm90, Arch::Sm100]);
     suite.test("misuse_stays_inside_the_tensors", move |target| misuse(target, &mixed));
 }
 

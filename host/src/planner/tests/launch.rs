@@ -46,7 +46,7 @@ pub fn launches(case: &Case) -> (Vec<Launch>, Device) {
     }
     let tensors = tensors.check(&layouts).unwrap();
     let launch = |(index, pass): (usize, Pass)| {
-        let (call, kernel) = (attention.call(index, &tensors), Kernel::of(pass.family, problem).unwrap());
+        let (call, kernel) = (attention.call(index, problem, &tensors), Kernel::of(pass.family, problem).unwrap());
         let tiles = Tiles::new(problem, kernel, *target, Span::ALL, 1);
         let tile_cost = match pass.schedule.order {
             Order::StreamK => f64::from(pass.schedule.stream_k.tile_cost) / f64::from(StreamK::BLOCK),

@@ -9,5 +9,6 @@ mod device;
 mod hostile;
 mod invariance;
 mod launch;
+mod repacking;
 mod reuse;
 mod workspace;

@@ -1,20 +1,8 @@
 //! Loads four channels of `kv` or `gate` with one instruction, whether they are `f32` or bf16.
 
 use fmha_params::ops::compress::{CHANNELS, CompressArgs};
-use fmha_params::tensor::Memory;
 
-use crate::ptx::{global, math};
-
-/// Plain loads, for a thread that has waited for the kernel before.
-#[derive(Clone, Copy)]
-pub struct Global;
-
-impl Memory for Global {
-    unsafe fn read_as<T: Copy>(self, address: u64) -> T {
-        // SAFETY: the caller's promise.
-        unsafe { global::load_as(address) }
-    }
-}
+use crate::ptx::math;
 
 /// The offset in a row of the inputs of the 16 bytes that hold the channels from `column` on.
 ///

@@ -14,30 +14,51 @@ use core::array::from_fn;
 use core::f32::consts::LOG2_E;
 
 use fmha_params::ops::compress::{CHANNELS, CompressArgs, PARTS, Sequence, TERMS};
-use fmha_params::ops::row::WARPS;
+use fmha_params::ops::row::{THREADS, WARPS};
 use fmha_params::tensor::Memory;
 
-use super::input::{self, Global};
+use super::entry::{self, NO_SLOT};
+use super::input;
+use crate::math::scores::Global;
+use crate::ops::row::{self, Lane};
 use crate::ptx::{cta, global, grid, math, pdl, shared, warp};
 
-const NO_SLOT: u32 = u32::MAX;
+/// Where, behind a CTA's pooled channels in shared memory, each warp leaves the position and the slot of its entry.
+const PLACES: u32 = 4 * CHANNELS * THREADS;
 /// Weights are at most 2 to this power, so that no sum of 128 finite terms overflows.
 const HEADROOM: f32 = -7.0;
 
 type Terms<T> = [[T; CHANNELS as usize]; TERMS as usize];
 
 crate::entry!(|args: CompressArgs| {
-    pdl::launch_dependents();
     let warp = grid::cta() * WARPS + warp::index();
     let (room, member) = (warp >> args.warp_bits(), warp & ((1 << args.warp_bits()) - 1));
     pdl::wait();
-    if room < args.entries {
-        compute(&args, room, member);
+    // In this order, the next kernel may read the call's inputs before its own wait.
+    pdl::launch_dependents();
+    let place = if room < args.entries { compute(&args, room, member) } else { [0, NO_SLOT] };
+    if args.overlaps {
+        return store_entries(&args, place);
     }
+    let is_stored = (room < args.entries) & (member == 0) & (warp::lane() == 0);
+    // SAFETY: the workspace has a place for each room.
+    unsafe { global::store_if(is_stored, args.places + 8 * u64::from(room), place) }
 });
 
-/// The work of one of the warps of the entry in `room`.
-fn compute(args: &CompressArgs, room: u32, member: u32) {
+/// At ratio 4 a CTA has whole entries, as many channels as one warp takes through the row pipeline.
+fn store_entries(args: &CompressArgs, place: [u32; 2]) {
+    let lane = Lane::new(args.width);
+    shared::store_words_if(warp::lane() == 0, shared::base() + PLACES + 8 * warp::index(), place);
+    cta::sync();
+    if warp::index() == 0 {
+        let place = shared::load_words(shared::base() + PLACES + 8 * lane.row);
+        let pooled = shared::base() + 4 * args.width.dim() * lane.row;
+        entry::store(args, lane, place, |offset| shared::load_words(pooled + offset));
+    }
+}
+
+/// The work of one of the warps of the entry in `room`. The first lane of the first gets its position and slot.
+fn compute(args: &CompressArgs, room: u32, member: u32) -> [u32; 2] {
     let (index, nth) = owner(args, room);
     // SAFETY: the owner is one of the batch's.
     let sequence = unsafe { args.sequence(index, Global) };
@@ -52,16 +73,15 @@ fn compute(args: &CompressArgs, room: u32, member: u32) {
     // SAFETY: the table has this column.
     let page = unsafe { global::load_or(is_first & exists & (column < args.max_pages), listed, u32::MAX) };
     if exists {
-        // The next kernel finds both lines of the angles in L2.
+        // The row pipeline finds both lines of the angles in L2.
+        row::prefetch_weight(&args.transform, Lane::new(args.width));
         global::prefetch_if(
             (member == 0) & (warp::lane() < 2),
             args.transform.angles(entry << bits) + u64::from(128 * warp::lane()),
         );
         pool(args, index, sequence, entry, member, args.pooled + u64::from(room) * u64::from(4 * args.width.dim()));
     }
-    let slot = if page < args.pages { page * args.cache.page_size.value() + row } else { NO_SLOT };
-    // SAFETY: the workspace has a place for each room.
-    unsafe { global::store_if(is_first, args.places + 8 * u64::from(room), [entry << bits, slot]) }
+    [entry << bits, if page < args.pages { page * args.cache.page_size.value() + row } else { NO_SLOT }]
 }
 
 /// The sequence that `room` belongs to, and how many of its rooms come before. With senseless offsets, any sequence.
@@ -84,7 +104,7 @@ fn owner(args: &CompressArgs, room: u32) -> (u32, u32) {
     }
 }
 
-/// Writes this warp's channels of `entry` to the row at `pooled`.
+/// Writes this warp's channels of `entry` to the row at `pooled` or, at ratio 4, to shared memory.
 fn pool(args: &CompressArgs, index: u32, sequence: Sequence, entry: u32, member: u32, pooled: u64) {
     let (column, part) = match args.overlaps {
         true => (CHANNELS * (32 * member + warp::lane()), 0),
@@ -96,10 +116,8 @@ fn pool(args: &CompressArgs, index: u32, sequence: Sequence, entry: u32, member:
     let partials: [Partial; CHANNELS as usize] =
         from_fn(|c| Partial::over(from_fn::<_, { TERMS as usize }, _>(|term| (scores[term][c], values[term][c]))));
     if args.overlaps {
-        // SAFETY: the workspace has this row.
-        return unsafe {
-            global::store_if(true, pooled + u64::from(4 * column), partials.map(|it| it.mean().to_bits()))
-        };
+        let means = partials.map(|it| it.mean().to_bits());
+        return shared::store_words_if(true, shared::base() + 4 * CHANNELS * cta::thread(), means);
     }
     // Each of a partial's three numbers is an array of `[part, channel]`.
     let array = |field: usize| shared::base() + field as u32 * (4 * 32 * PARTS);

@@ -97,9 +97,10 @@ fn mean_square(lane: Lane, values: Values) -> f32 {
 /// A butterfly for each of the seven bits of a channel's number: four within the lane, and three between lanes.
 fn hadamard(values: Values) -> Values {
     // Scaled first, no sum overflows on its way to a finite result.
-    let values = times(values, FRAC_1_SQRT_2 / 8.0);
-    let mut all: [f32; 16] = from_fn(|i| values[i / 8][i % 8]);
-    for bit in [1, 2, 4, 8] {
+    const SCALE: f32 = FRAC_1_SQRT_2 / 8.0;
+    let [low, high] = [values[0].map(|value| value * SCALE), values[1]];
+    let mut all: [f32; 16] = from_fn(|i| math::fma(high[i % 8], if i < 8 { SCALE } else { -SCALE }, low[i % 8]));
+    for bit in [1, 2, 4] {
         all = from_fn(|i| if i & bit == 0 { all[i] + all[i ^ bit] } else { all[i ^ bit] - all[i] });
     }
     for bit in [1, 2, 4] {

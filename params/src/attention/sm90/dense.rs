@@ -18,7 +18,8 @@ pub struct SharedPlan {
     pub stored_values: u32,
     /// One tile for each sub-tile, through which TMA stores its output. Without room for it, threads store the rows.
     pub output: Option<u32>,
-    /// In the kernels for score modifiers, if there is room: a block of 16-bit bias for each warp's rows.
+    /// In the kernels for score modifiers, if there is room: a block of 16-bit bias for each warp's rows. One of `f32` starts
+    /// as many bytes earlier, and so takes the output's room too.
     pub bias: Option<u32>,
     /// Barriers and the queue of work.
     pub control: u32,
@@ -36,9 +37,11 @@ impl SharedPlan {
         let end_with_output = end + tile_bytes(rows, tiling.v_dim);
         let (output, control) =
             if end_with_output + CONTROL_BYTES <= SHARED_LIMIT { (Some(end), end_with_output) } else { (None, end) };
-        let end_with_bias = control + tile_bytes(rows, tiling.keys.next_multiple_of(64));
+        let bias_bytes = tile_bytes(rows, tiling.keys.next_multiple_of(64));
+        let start = if control < end + bias_bytes { end + bias_bytes } else { control };
+        let end_with_bias = start + bias_bytes;
         let has_bias = tiling.modifiers && end_with_bias + CONTROL_BYTES <= SHARED_LIMIT;
-        let (bias, control) = if has_bias { (Some(control), end_with_bias) } else { (None, control) };
+        let (bias, control) = if has_bias { (Some(start), end_with_bias) } else { (None, control) };
         assert!(control + CONTROL_BYTES <= SHARED_LIMIT);
         Self { queries: 0, keys, stored_values, output, bias, control }
     }

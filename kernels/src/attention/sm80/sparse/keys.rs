@@ -164,28 +164,28 @@ impl KeyBlock {
 
     /// Gives `visit` each slab of a `member` of a team.
     pub fn visit_slabs(self, member: u32, mut visit: impl FnMut(usize, Slab)) {
+        // This keeps the code for quantised slabs together.
+        if self.is(Format::Plain) {
+            return (0..SLABS)
+                .for_each(|i| visit(i, Slab::Plain(self.plain(128 * (SLABS as u32 * member + i as u32)))));
+        }
         for i in 0..SLABS {
             let slab = SLABS as u32 * member + i as u32;
-            if self.is_quantised(slab) {
+            if i == 0 || !self.is_rope(slab) {
                 visit(i, if READS_V41 { Slab::Grouped(64 * slab) } else { self.quantised_slab(slab) });
             } else {
-                visit(i, self.plain_slab(slab));
+                visit(i, Slab::Plain(self.fp8(Format::V4.rope_offset())));
             }
         }
     }
 
-    fn is_quantised(self, slab: u32) -> bool {
-        !(self.is(Format::Plain) | self.is(Format::V4) & (64 * slab == Format::V4.quantised()))
+    fn is_rope(self, slab: u32) -> bool {
+        self.is(Format::V4) & (64 * slab == Format::V4.quantised())
     }
 
     fn quantised_slab(self, slab: u32) -> Slab {
         let reader = ScaleReader::new(self.is(Format::V4), slab);
         let scales = select_unpredictable(self.is(Format::V4), Format::V4.row_bytes(), Format::V32.quantised());
         Slab::Quantised(self.fp8(64 * slab), Scales { words: self.fp8(scales + reader.offset), reader })
-    }
-
-    fn plain_slab(self, slab: u32) -> Slab {
-        let is_rope = (slab % 2 == 1) & !self.is(Format::Plain);
-        Slab::Plain(select_unpredictable(is_rope, self.fp8(Format::V4.rope_offset()), self.plain(128 * slab)))
     }
 }

@@ -41,13 +41,15 @@ crate::entry!(|call: SparseArgs| {
     pdl::launch_dependents();
 
     let (team, member) = (warp::index() / TEAM, || warp::index() % TEAM);
-    if team == 0 {
+    // With votes the assembler lays the QK and PV loops side by side. Far apart they evict each other from the
+    // instruction cache, which costs up to a sixth.
+    if warp::any(team == 0) {
         cta::set_registers::<{ REGISTERS[0] }>();
         producer::run(&call, rings, member());
-    } else if team == 1 {
+    } else if warp::any(team == 1) {
         cta::set_registers::<{ REGISTERS[1] }>();
         qk::run(&call, rings, member());
-    } else if team == 2 {
+    } else if warp::any(team == 2) {
         cta::set_registers::<{ REGISTERS[2] }>();
         pv::run(&call, rings, member());
     } else {

@@ -4,19 +4,20 @@ use fmha_params::Span;
 use fmha_params::attention::Args;
 use fmha_params::pipeline::Work;
 
-use super::config::{FOLDS_SOFTCAP, IS_CONVERTED, KEYS, QueryTile, TILING};
+use super::config::{FOLDS_SOFTCAP, HAS_SCHEDULER_WARP, IS_CONVERTED, KEYS, QueryTile, RANGES, TILING};
 use super::staged_bias;
 use crate::math::head_scale::TileScale;
 use crate::math::scores;
-use crate::pipeline::ring::{Consumer, Held};
+use crate::pipeline::ring::{Consumer, Held, STAGE_BARRIER_BYTES};
 use crate::pipeline::work::SharedWork;
-use crate::ptx::warp;
+use crate::ptx::barrier::Barrier;
+use crate::ptx::{shared, warp};
 
 /// Whether a sub-tile leaves out the last blocks of a tile if none of its rows sees them.
 const TRIMS: bool = TILING.trims_subtiles();
 
-/// Beside the warps that copy there are no registers for a lazy softmax, and those warps set the speed anyway.
-const HAS_PLAIN_STEPS: bool = TILING.softmax && !IS_CONVERTED;
+/// Beside the warps that copy, only one sub-tile of up to 128 channels has the registers for a lazy softmax.
+const HAS_PLAIN_STEPS: bool = TILING.softmax && (!IS_CONVERTED || TILING.subtiles * TILING.v_dim <= 128);
 
 /// What the main loop keeps of a tile.
 pub struct BlockRange {
@@ -51,18 +52,44 @@ impl BlockRange {
         if blocks.is_empty() {
             return (0, Self::none(held));
         }
+        if HAS_SCHEDULER_WARP {
+            return (blocks.start, Self::read(held, queries.wait().full()));
+        }
+        let range = Self::new(args, held, &Work { blocks, ..work }, subtile);
+        let _ = queries.wait();
+        (blocks.start, range)
+    }
+
+    /// That of a `subtile` of the `work` that is `held`.
+    pub fn new(args: &Args, held: Held<SharedWork>, work: &Work, subtile: u32) -> Self {
+        let blocks = work.blocks;
         let tokens_of = |subtile| args.schedule.tokens_of_subtile(subtile);
         let end_of = |subtile| if TRIMS { work.blocks_end_for(tokens_of(subtile), KEYS) } else { blocks.end };
         // The first sub-tile sees the fewest keys, unless the last has no tokens.
         let [end, common_end] = [end_of(subtile), end_of(0).min(end_of(TILING.subtiles - 1))].map(warp::uniform);
-        let unmasked = warp::uniform_span(scores::unmasked_blocks(args, &work, tokens_of(subtile), KEYS));
+        let unmasked = warp::uniform_span(scores::unmasked_blocks(args, work, tokens_of(subtile), KEYS));
         let scale = TileScale::new(args, work.kv_head);
-        let may_be_plain = !args.units.has_score_mod & !scale.is_odd & (args.units.rescale_threshold != 0.0);
+        let may_be_plain = !args.units.has_score_mod & !scale.is_odd() & (args.units.rescale_threshold != 0.0);
         let plain = Span::new(unmasked.start, if may_be_plain { unmasked.end.min(end - 1).min(common_end) } else { 0 });
         let plain = if HAS_PLAIN_STEPS { plain } else { Span::default() };
-        let plain = if TILING.modifiers { folded_turns(args, &work, blocks, unmasked) } else { plain };
-        let _ = queries.wait();
-        (blocks.start, Self { work: held, end, common_end, unmasked, plain, scale })
+        let plain = if TILING.modifiers { folded_turns(args, work, unmasked) } else { plain };
+        Self { work: held, end, common_end, unmasked, plain, scale }
+    }
+
+    /// Leaves it for the sub-tile's warpgroup, which reads it once its Q has arrived on that barrier.
+    pub fn write(&self, query_full: Barrier) {
+        let Self { end, common_end, unmasked, plain, scale, .. } = *self;
+        let [binary, is_odd] = scale.to_words();
+        let words = [[unmasked.start, unmasked.end, plain.start, plain.end], [end, common_end, binary, is_odd]];
+        (0..2).for_each(|half| shared::store_words_if(warp::lane() == 0, place(query_full, half), words[half]));
+    }
+
+    fn read(work: Held<SharedWork>, query_full: Barrier) -> Self {
+        let [spans, [end, common_end, binary, is_odd]] =
+            [0, 1].map(|half| shared::load_words::<4>(place(query_full, half)).map(warp::uniform));
+        let [unmasked, plain] = [0, 2].map(|first| Span { start: spans[first], end: spans[first + 1] });
+        let plain = if HAS_PLAIN_STEPS { plain } else { Span::default() };
+        Self { work, end, common_end, unmasked, plain, scale: TileScale::from_words([binary, is_odd]) }
     }
 
     /// The block of a `turn` in a kernel that goes backwards, where `end` and `plain` count turns.
@@ -85,9 +112,14 @@ impl BlockRange {
     }
 }
 
+/// Where one `half` of a sub-tile's range lies in shared memory. The barrier's address is in a register already.
+fn place(query_full: Barrier, half: usize) -> u32 {
+    query_full.0 + RANGES + TILING.subtiles * STAGE_BARRIER_BYTES * half as u32
+}
+
 /// The turns in which a kernel for score modifiers can fold the call's one into a lazy softmax.
-fn folded_turns(args: &Args, work: &Work, blocks: Span, unmasked: Span) -> Span {
-    let score_mod = &args.score_mod;
+fn folded_turns(args: &Args, work: &Work, unmasked: Span) -> Span {
+    let (score_mod, blocks) = (&args.score_mod, work.blocks);
     let before_rows = warp::uniform((args.mask.position(work.view).saturating_add(1)).max(0) as u32 / KEYS);
     let end = unmasked.end.min(blocks.end).min(if score_mod.alibi.is_active() { before_rows } else { u32::MAX });
     let (start, sum) = (unmasked.start.max(blocks.start), blocks.start + blocks.end);

@@ -7,6 +7,7 @@ use fmha_params::attention::{Source, Tiling};
 use fmha_params::pipeline::Work;
 
 use crate::kv::rings;
+use crate::pipeline::ring::STAGE_BARRIER_BYTES;
 use crate::pipeline::tile::Tile;
 
 pub const TILING: Tiling = crate::VARIANT.family.tiling().unwrap();
@@ -25,11 +26,12 @@ pub const REGISTERS: (u32, u32, u32) = match (SUBTILES, IS_CONVERTED) {
     (3, _) => (32, 160, KEPT),
     (_, false) => (40, 232, KEPT),
     (1, true) if TILING.v_dim > 128 => (56, 240, KEPT),
-    (1, true) => (40, 216, KEPT),
+    (1, true) => (56, 232, 112),
     (_, true) => (40, 208, 56),
 };
-/// Whether the tile scheduler has a warp to itself, as 32 registers are too few to load Q too.
-pub const HAS_SCHEDULER_WARP: bool = SUBTILES > 2;
+/// Whether the tile scheduler has a warp to itself. The warp that loads Q then has time to find each sub-tile's blocks,
+/// while the tensor cores would wait for a warpgroup that did so.
+pub const HAS_SCHEDULER_WARP: bool = SUBTILES > 1;
 /// In place of a count: the thread keeps what it starts with.
 pub const KEPT: u32 = 0;
 /// Two warpgroups can each have all the registers that a thread can.
@@ -47,7 +49,9 @@ pub type ValueTile = Tile<{ TILING.v_dim }, { KEYS / 2 }>;
 pub type Rings = rings::Rings<QueryTile, KeyTile, ValueTile>;
 /// How far behind a stage's barriers lies the one on which TMA's e4m3 rows land, in a converted kernel.
 pub const LANDED: u32 = rings::control_bytes(TILING);
-const _: () = assert!(if IS_CONVERTED { 2 * LANDED - size_of::<[Work; 4]>() as u32 } else { LANDED } <= CONTROL_BYTES);
+/// How far behind the barriers of its Q lies a sub-tile's range of blocks: past all barriers and the queue of work.
+pub const RANGES: u32 = if IS_CONVERTED { 2 * LANDED - size_of::<[Work; 4]>() as u32 } else { LANDED };
+const _: () = assert!(RANGES + (4 + 2 * SUBTILES) * STAGE_BARRIER_BYTES <= CONTROL_BYTES);
 
 crate::named_barriers! {
     /// Ping-pong: a warpgroup waits here for its turn to issue MMAs, which the one before it passes on.

@@ -3,10 +3,10 @@
 //!
 //! | Warps | Role | Fills | Reads |
 //! |---|---|---|---|
-//! | 0 | [`producer`]: runs the tile scheduler and loads Q | `works`, `queries` | |
+//! | 0 | [`producer`]: loads Q. With one sub-tile it runs the tile scheduler, and with more it finds the [blocks](block_range) of each | `queries` | `works` |
 //! | 1 | loads K | `keys` | `works` |
 //! | 2 | loads V | `values` | `works` |
-//! | 3 | with one sub-tile, the [PDL prefetch](crate::kv::prefetch); with three, the tile scheduler | L2, or `works` | |
+//! | 3 | with one sub-tile, the [PDL prefetch](crate::kv::prefetch); with more, the tile scheduler | L2, or `works` | |
 //! | 4 to 7, 8 to 11, ... | [`consumer`]: a warpgroup for each sub-tile of Q | the output | all four rings |
 //! | after those | for FP8, small pages or a transposed V, copy K and V in place of warps 1 and 2, or dequantise what those have loaded | `keys`, `values` | `works` |
 //!

@@ -33,9 +33,9 @@ pub fn store(
 ) {
     let work = ending.read();
     let own = OutputRow::of_work(args, &work, rows.get(warp::lane() % 2), stats, warp::lane() % 4 < 2);
-    let targets = own.of_neighbours();
-    Quad::scale(output, targets.map(|target| target.factor));
-    let is_whole = !own.is_f32 && (index + 1) * args.schedule.subtile_tokens <= work.tokens;
+    Quad::scale(output, [0, 1].map(|lane| f32::from_bits(warp::from_neighbour::<2>(own.factor.to_bits(), lane))));
+    let has_room = PLAN.bias.is_none() || args.score_mod.bias.staged_size != 4;
+    let is_whole = has_room && !own.is_f32 && (index + 1) * args.schedule.subtile_tokens <= work.tokens;
     match PLAN.output {
         Some(offset) if is_whole => {
             let tile = Tile::<64, { TILING.v_dim }>::nth(shared::base() + offset, index);
@@ -47,13 +47,15 @@ pub fn store(
             staged::store(tile, (warpgroup, cta::thread().is_multiple_of(128)), out, to);
             tma::commit_stores();
         }
-        _ => store_quad(output, &targets, 0),
-    }
-    warp::sync();
-    if partial::is_later_segment(args, &ending.read()) {
-        core::hint::cold_path();
-        let first = warp::uniform(cta::thread() / 32 % 4 * 16);
-        partial::add_segment::<{ TILING.v_dim }>(args, &ending.read(), index, [first, 16]);
+        _ => {
+            store_quad(output, &own.of_neighbours(), 0);
+            warp::sync();
+            if partial::is_later_segment(args, &ending.read()) {
+                core::hint::cold_path();
+                let first = warp::uniform(cta::thread() / 32 % 4 * 16);
+                partial::add_segment::<{ TILING.v_dim }>(args, &ending.read(), index, [first, 16]);
+            }
+        }
     }
 }
 

@@ -8,14 +8,15 @@ use fmha_params::kv::Operand;
 use fmha_params::kv::tma::Maps;
 use fmha_params::pipeline::layout::SLAB_COLUMNS;
 
-use super::config::{HAS_SCHEDULER_WARP, IS_CONVERTED, KEYS, LANDED, Rings, SUBTILES, TILING};
+use super::block_range::BlockRange;
+use super::config::{HAS_SCHEDULER_WARP, IS_CONVERTED, KEYS, LANDED, QueryTile, Rings, SUBTILES, TILING};
 use super::queries::{clear_padding, schedule};
-use crate::kv::tma::{BlockLoader, load_queries, schedule_and_load_queries};
+use crate::kv::tma::{BlockLoader, load_subtile, prefetch_queries, schedule_and_load_queries};
 use crate::pipeline::ring::Ring;
 use crate::pipeline::scheduler::ThisWarp;
 use crate::pipeline::tile::Shared;
 use crate::ptx::tma::Map;
-use crate::ptx::warp;
+use crate::ptx::{Register, keep_rolled, warp};
 
 /// The columns of the slabs that a row of e4m3 takes.
 const E4M3_COLUMNS: u32 = (TILING.qk_dim / 2).next_multiple_of(SLAB_COLUMNS);
@@ -61,11 +62,24 @@ fn load_all_queries(maps: &Maps, args: &Args, rings: Rings) {
     let (mut works, mut queries) = (rings.works.consumer(), rings.queries.producer());
     Map::new(&maps.q).warm();
     loop {
-        let work = works.take();
-        if work.is_end() {
+        let held = works.wait();
+        if warp::any(held.buffer.read().is_end()) {
             return;
         }
-        load_queries(maps, args, &work, SUBTILES, &mut queries);
+        prefetch_queries(maps, args, &held.buffer.read(), SUBTILES, QueryTile::SLABS);
+        warp::sync();
+        let mut subtile = 0u32;
+        while subtile < SUBTILES {
+            keep_rolled();
+            subtile.pin();
+            let range = BlockRange::new(args, held, &held.buffer.afresh().read(), subtile);
+            let (work, (tile, full)) = (held.buffer.afresh().read(), queries.acquire());
+            range.write(full);
+            load_subtile(maps, args, &work, subtile, (tile, full));
+            warp::sync();
+            subtile += 1;
+        }
+        held.release();
         warp::sync();
     }
 }

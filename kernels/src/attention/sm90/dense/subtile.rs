@@ -5,6 +5,8 @@
 //! - A block's scores are started together with the *previous* block's `P V`, which runs under this block's softmax.
 //! - Ping-pong: the warpgroups take turns to start their products, so that one's softmax runs under another's products.
 
+use core::hint::select_unpredictable;
+
 use fmha_params::attention::Args;
 use fmha_params::kv::tma::Maps;
 use fmha_params::math::softmax::Units;
@@ -29,10 +31,10 @@ type Scores = [f32; KEYS as usize / 2];
 type Probs = [u32; KEYS as usize / 4];
 
 /// The probabilities that a plain step makes while `P V` still runs, each in a register of its own. Three sub-tiles
-/// have none to spare.
+/// have none to spare. The counts for score modifiers, at D 64, 128 and 256, are measured.
 const EARLY: usize = match SUBTILES {
     3 => 0,
-    _ if TILING.modifiers && TILING.v_dim > 128 => 8,
+    _ if TILING.modifiers => [0, 24, 8][TILING.v_dim as usize / 128],
     _ => 16,
 };
 
@@ -253,8 +255,9 @@ impl<'a> SubTile<'a> {
         self.has_output = has_probs;
         self.pass_turn(takes_turn);
 
+        let [now, later] =
+            select_unpredictable(has_probs, [self.key_ctas(), sharing_ctas(self.args)], [0, self.key_ctas()]);
         let scores = scores.wait::<1>();
-        let [now, later] = if has_probs { [self.key_ctas(), sharing_ctas(self.args)] } else { [0, self.key_ctas()] };
         keys.release_to(now);
         (scores, Summing { output, values, ctas: later })
     }

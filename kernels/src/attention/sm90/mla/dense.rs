@@ -55,7 +55,7 @@ impl KvSource for Dense<'_> {
         let found = loader.find_block::<KEYS>(&work.read(), block);
         for side in [Side::LEFT, Side::RIGHT] {
             let loaded = filler.acquire(side);
-            if index > 0 && args.schedule.reads_keys_once && side == Side::LEFT {
+            if index > 0 && shift == 0 && args.schedule.reads_keys_once && side == Side::LEFT {
                 filler.wait_for_item_before();
             }
             loaded.expect_if(warp::lane() == 0, side.slabs().len() * KEYS * ROW_BYTES);

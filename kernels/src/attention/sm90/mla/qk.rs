@@ -22,7 +22,7 @@ use crate::ptx::{pin, warp, wgmma};
 
 /// The steps of the next `Q K^T` after which the left and the right PV warpgroup get a block's probabilities, if they
 /// wait for it. With five halves, the load of a right one waits for the left warpgroup, so both must come sooner.
-const HAND_STEPS: [u32; 2] = if HAS_FIXED_PLACES { [24, STEPS] } else { [12, 30] };
+const HAND_STEPS: [u32; 2] = if HAS_FIXED_PLACES { [23, STEPS] } else { [12, 30] };
 
 /// The whole role.
 pub fn run(source: impl KvSource) {

@@ -54,7 +54,7 @@ impl Query {
         let keys = stage.channels();
         wgmma::fence();
         // SAFETY: the caller waits before it uses the scores, and Q is only ever read.
-        let mut scores = unsafe { Scores::register_product::<0>(self.0[0], keys.slab(0).column_step(0)) };
+        let mut scores = unsafe { Scores::register_product::<0>(self.0[0], keys.column_step(0)) };
         for step in 1..STEPS {
             issued(step);
             // SAFETY: likewise.
@@ -89,7 +89,7 @@ impl Query {
     /// # Safety
     /// The scores are not touched until the product has been waited for.
     unsafe fn add_step(&self, scores: &mut Scores, keys: Channels, step: u32) {
-        let keys = keys.slab(step / 4).column_step(step % 4);
+        let keys = keys.column_step(step);
         // SAFETY: the caller's promise, and Q is only ever read.
         unsafe {
             match step.checked_sub(REGISTER_STEPS) {

@@ -9,6 +9,7 @@
 
 use fmha_params::Span;
 use fmha_params::attention::sm90::mla::{KEYS, NOTE_BYTES};
+use fmha_params::pipeline::layout::Descriptor;
 
 use super::config::{PLAN, QK_DIM, STAGES};
 use crate::pipeline::ring::Held;
@@ -179,6 +180,16 @@ impl Channels {
         }
     }
 
+    /// The operand of a `step` of 16 channels. Between two products there is time for one addition, and not for a new
+    /// descriptor.
+    pub fn column_step(self, step: u32) -> Descriptor {
+        match step / 4 {
+            slab if HAS_FIXED_PLACES || slab < 4 => self.halves[0].column_step(step),
+            4..8 => self.halves[1].column_step(step - 16),
+            _ => self.rotary.column_step(step - 32),
+        }
+    }
+
     /// See [`Tile::afresh`].
     pub fn afresh(self) -> Self {
         Self { halves: self.halves.map(Tile::afresh), rotary: self.rotary.afresh() }
@@ -218,6 +229,8 @@ impl Filler {
 
     /// Waits until the item before this one has begun to arrive. With more on their way from DRAM, some SMs get far ahead,
     /// and the others finish alone.
+    ///
+    /// K must be V. Only then is that item held until this one has arrived, so that its barrier cannot run a phase ahead.
     #[cfg(family = "sm90_mla")]
     pub fn wait_for_item_before(self) {
         let before = self.0.next().next();

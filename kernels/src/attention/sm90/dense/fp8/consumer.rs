@@ -53,7 +53,7 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
         let unmasked = warp::uniform_span(scores::unmasked_blocks(args, &work, tokens, KEYS));
         let scale = TileScale::new(args, work.kv_head);
         // Plain blocks need no mask and no score modifier, and are not the last to read Q.
-        let may_be_plain = !args.units.has_score_mod & !scale.is_odd;
+        let may_be_plain = !args.units.has_score_mod & !scale.is_odd();
         let plain = Span::new(unmasked.start, if may_be_plain { unmasked.end.min(blocks.end - 1) } else { 0 });
 
         let query = queries.wait();
