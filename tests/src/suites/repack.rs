@@ -23,14 +23,20 @@ pub fn register(suite: &mut Suite) {
         ("small_pages", small_pages.clone()),
         ("small_pages_with_fp8_products", small_pages.fp8_products()),
     ];
-    for (name, case) in cases {
+    // A kernel that never converts must apply the scales all the same, in whole tiles too.
+    let widths = [[64, 64], [96, 96], [128, 128], [192, 128], [192, 192], [256, 256], [512, 512], [576, 512]];
+    let scaled = widths.map(|[dim, v_dim]| {
+        let case = Case::dense(&[(400, 128)], 4, dim).with(fp8).with(transposed);
+        (format!("fp8_d{dim}v{v_dim}"), case.with(|problem| problem.v_dim(v_dim)))
+    });
+    for (name, case) in cases.map(|(name, case)| (name.to_owned(), case)).into_iter().chain(scaled) {
         // On one SM so few rows repay the copy. The window leaves pages that do not exist.
         let case = case.kv_heads(2).mask(Mask::Band { left: 20, right: 300 }).with(|problem| problem.max_sms(1));
         let test = move |target: &Target| {
             ensure!(copies(target, &case)?, "there is no copy\n{case:?}");
             target.check(&case).map(drop)
         };
-        suite.test(name, test).needs(&[Arch::Sm90, Arch::Sm100]);
+        suite.test(&name, test).needs(&[Arch::Sm90, Arch::Sm100]);
     }
     suite
         .test("sequences_that_do_not_fit", |target| {

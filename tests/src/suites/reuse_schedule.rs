@@ -24,9 +24,10 @@ pub fn register(suite: &mut Suite) {
     }
     suite.test("decode_has_nothing_to_skip", move |target| layers(target, &paged(&[(1, 900), (1, 3)]), false));
 
-    let mut fp8 = mixed.clone().with(|problem| problem.format(Format::Fp8));
+    // On four SMs so few rows repay a copy of the keys.
+    let mut fp8 = mixed.clone().with(|problem| problem.format(Format::Fp8).max_sms(4));
     if let fmha::Keys::Paged { max_pages, .. } = &mut fp8.problem.keys {
-        // A copy of the keys may then not hold every sequence, and one pass reads it.
+        // That copy may then not hold every sequence.
         *max_pages = 1 << 14;
     }
     let three_passes = suite.test("three_passes", move |target| {

@@ -5,7 +5,7 @@ use core::array::from_fn;
 
 use fmha_params::attention::sm90::mla::KEYS;
 
-use super::config::{BOTH_PV_WARPS, IS_CONVERTED, Output, PV_WARPS, blocks_of, release, works};
+use super::config::{BOTH_PV_WARPS, Output, PV_WARPS, blocks_of, release, works};
 use super::mantissas::{self, Mantissas};
 use super::probs::{Probs, TileStats};
 use super::source::KvSource;
@@ -163,7 +163,8 @@ impl Finished {
         let work = self.work.read();
         let is_whole = work.is_final() & (work.tokens == args.schedule.subtile_tokens);
         if warp::any(is_whole & !args.outputs.unnormalised) {
-            let scale = if IS_CONVERTED { per_head::load(args.v.scale, work.kv_head, 1.0) } else { 1.0 };
+            // A repacked V keeps its scale too. Sparse pools have none.
+            let scale = if cfg!(family = "sm90_mla") { per_head::load(args.v.scale, work.kv_head, 1.0) } else { 1.0 };
             let factors =
                 [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]) * scale, &args.units));
             self.store_through(stage, source, factors);
