@@ -182,7 +182,7 @@ impl Gpu {
             seed: self.seed,
             check_fences: self.check_fences,
             relaxed: self.relaxed,
-            check_phases: arch == Arch::Sm100 && !self.relaxed,
+            strict_phases: arch == Arch::Sm100,
         })
     }
 }

@@ -105,7 +105,8 @@ impl Cluster<'_> {
         if barrier.bytes.abs() >= LIMIT || arrivals > barrier.pending {
             return Err(fault!(Barrier, "too many arrivals or bytes for {}", self.describe_mbarrier(index)));
         }
-        if arrivals > 0 && !barrier.is_awaited && self.grid.check_phases {
+        let is_checked = !self.grid.relaxed && (self.grid.strict_phases || arrivals == barrier.pending);
+        if arrivals > 0 && !barrier.is_awaited && is_checked {
             return Err(fault!(Barrier, "nobody has awaited the phase before of {}", self.describe_mbarrier(index)));
         }
         barrier.pending -= arrivals;

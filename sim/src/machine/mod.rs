@@ -39,8 +39,9 @@ pub(crate) struct Grid<'a> {
     pub check_fences: bool,
     /// See [`Gpu::relax_rules`](crate::Gpu::relax_rules).
     pub relaxed: bool,
-    /// Whether each phase of an mbarrier must be awaited. The ISA asks for that, but an H100 is known not to need it.
-    pub check_phases: bool,
+    /// Whether a phase of an mbarrier must be awaited before the next one's first arrival, as the ISA asks, or only before its
+    /// last, which an H100 is known to allow.
+    pub strict_phases: bool,
 }
 
 pub(crate) struct Cta {

@@ -61,9 +61,11 @@ fn mbarriers_count_arrivals_and_bytes() {
 fn each_phase_is_awaited_before_the_next_arrival() {
     let body = "@!%first bra END; mbarrier.init.shared.b64 [%bar], 1; mbarrier.arrive.shared.b64 _, [%bar];
         WAIT(%bar, 0) mbarrier.arrive.shared.b64 _, [%bar]; END: st.u32 [%out], 1;";
-    let kernel = Kernel { arch: Arch::Sm100, body, ..LOAD };
-    kernel.gives(|_| 1);
-    kernel.reports(("WAIT(%bar, 0)", ""), Barrier, "nobody has awaited");
+    for arch in [Arch::Sm90, Arch::Sm100] {
+        let kernel = Kernel { arch, body, ..LOAD };
+        kernel.gives(|_| 1);
+        kernel.reports(("WAIT(%bar, 0)", ""), Barrier, "nobody has awaited");
+    }
 }
 
 #[test]

@@ -16,7 +16,6 @@ pub const QK_DIM: u32 = cfg_select! {
 };
 /// The FP8 formats go with bf16 alone.
 pub const READS_FP8: bool = matches!(crate::VARIANT.element, Element::Bf16);
-pub const IS_CONVERTED: bool = cfg!(converted);
 pub const PLAN: SharedPlan = SharedPlan::new(QK_DIM);
 
 /// Registers for a thread that loads and for one that computes.

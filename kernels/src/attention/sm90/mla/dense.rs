@@ -7,7 +7,7 @@ use fmha_params::kv::Storage;
 use fmha_params::kv::tma::Maps;
 use fmha_params::pipeline::layout::ROW_BYTES;
 
-use super::config::{IS_CONVERTED, QK_DIM};
+use super::config::QK_DIM;
 use super::source::KvSource;
 use super::stage::{Filler, Side, Stage};
 use super::thread::Thread;
@@ -16,6 +16,8 @@ use crate::kv::tma::{BlockLoader, sharing_ctas};
 use crate::math::scores;
 use crate::pipeline::work::SharedWork;
 use crate::ptx::{pdl, warp};
+
+const IS_CONVERTED: bool = cfg!(converted);
 
 crate::entry!(|maps: &Maps, args: Args| super::run(Dense { maps, args: &args }));
 

@@ -28,6 +28,13 @@ pub fn run(source: impl KvSource, side: Side) {
     if source.has_fp8() {
         ring.mark_dequantised(side);
     }
+    let release_query = |stage: Stage| {
+        // PTX wants each phase of a barrier awaited, and the QK warpgroup does not wait for Q to be dequantised.
+        if source.has_fp8() {
+            stage.wait_until_ready(side, true);
+        }
+        stage.release(side, source.ctas());
+    };
     let items_a_block = 1 + u32::from(source.has_own_values());
     // A round is a tile's blocks, and then the next one's Q. The first has no tile.
     let mut items = 1;
@@ -38,7 +45,7 @@ pub fn run(source: impl KvSource, side: Side) {
             if !has_tile {
                 // No output needs this stage, and its next load should not wait for the first block to be dequantised.
                 stage.wait_until_handed(side);
-                stage.release(side, source.ctas());
+                release_query(stage);
             }
             if source.has_fp8() {
                 ring.wait_until_loaded(side);
@@ -78,7 +85,7 @@ pub fn run(source: impl KvSource, side: Side) {
         let blocks = blocks_of(work.buffer).len();
         tma::wait_for_stores();
         if has_tile {
-            stage.release(side, source.ctas());
+            release_query(stage);
         }
         if blocks == 0 {
             // A CTA must not exit while its peer may still give a stage back.
