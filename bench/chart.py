@@ -7,7 +7,7 @@ from html import escape
 from . import layer_time
 from .results import Results
 
-WIDTH, LEFT, RIGHT, TOP, LINE = 800, 170, 600, 64, 24
+WIDTH, LEFT, RIGHT, TOP, LINE = 860, 170, 600, 64, 24
 INK, GRID, FASTER, SLOWER = "#24292f", "#d8dee4", "#2a78b8", "#d9822b"
 SERIES = (FASTER, SLOWER, "#2f9e62", "#8a4fbf", "#c23b4b")
 HEADING = 'font-size="15" font-weight="600"'
