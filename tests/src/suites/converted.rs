@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use float8::F8E4M3;
-use fmha::{DType, Format, Keys, Mask, Operand, Problem};
+use fmha::{DType, Format, Mask, Operand, Problem};
 
 use crate::harness::{Case, Data, Outcome, Suite, Target, ensure};
 
@@ -19,12 +19,7 @@ pub fn register(suite: &mut Suite) {
         suite.cases(&format!("fp8_d{dim}"), [paged.clone(), paged.with(|problem| problem.k_as_v(true))]);
     }
     // A table this wide leaves no room for a copy of the keys in the workspace.
-    let wide = |mut case: Case| {
-        if let Keys::Paged { max_pages, .. } = &mut case.problem.keys {
-            *max_pages = 1 << 17;
-        }
-        case.mask(Mask::Causal).with(fp8)
-    };
+    let wide = |case: Case| case.max_pages(1 << 17).mask(Mask::Causal).with(fp8);
     suite.case("many_uneven_tiles", wide(Case::paged(&[(260, 400); 2], 2, 64, 16)));
     suite.case("two_subtiles", wide(Case::paged(&[(500, 600)], 2, 128, 16)).with(|problem| problem.max_sms(1)));
     for dim in [48, 128, 256] {

@@ -24,12 +24,8 @@ pub fn register(suite: &mut Suite) {
     }
     suite.test("decode_has_nothing_to_skip", move |target| layers(target, &paged(&[(1, 900), (1, 3)]), false));
 
-    // On four SMs so few rows repay a copy of the keys.
-    let mut fp8 = mixed.clone().with(|problem| problem.format(Format::Fp8).max_sms(4));
-    if let fmha::Keys::Paged { max_pages, .. } = &mut fp8.problem.keys {
-        // That copy may then not hold every sequence.
-        *max_pages = 1 << 14;
-    }
+    // On four SMs so few rows repay a copy of the keys. Under so wide a table, it may not hold every sequence.
+    let fp8 = mixed.clone().max_pages(1 << 14).with(|problem| problem.format(Format::Fp8).max_sms(4));
     let three_passes = suite.test("three_passes", move |target| {
         let plan = target.plan(&fp8)?;
         let is_attention = |name: &&str| !["_plan_", "_combine_", "_repack_"].iter().any(|part| name.contains(part));
