@@ -1,7 +1,7 @@
 //! Matrices in a warp's registers: `ldmatrix`, `stmatrix` and `mma.sync`.
 
 use super::memory::space;
-use super::product::{Block, K, accumulate, accumulator_cell, pair};
+use super::product::{K, accumulate, accumulator_cell, pair};
 use super::types::Format;
 use super::{Action, compute, effect};
 use crate::fault::{Result, ensure};
@@ -76,8 +76,8 @@ pub(super) fn e4m3_fragment(regs: &Registers, a: &[Reg]) -> [[f32; K]; 16] {
     std::array::from_fn(|row| std::array::from_fn(|k| Format::E4m3.decode(code(row, k))))
 }
 
-/// Sets a warp's accumulator `d` to `a` times `b`, plus `c` unless that is empty.
-pub(super) fn multiply<const N: usize>(regs: &mut Registers, d: &[Reg], a: &[[f32; K]], b: &[Block], c: &[Reg]) {
+/// Sets a warp's accumulator `d` to `c`, or to zeros if that is empty, and has `add` add a product to each row.
+pub(super) fn multiply<const N: usize>(regs: &mut Registers, d: &[Reg], c: &[Reg], add: impl Fn(usize, &mut [f32])) {
     let mut tile = [[0.0; N]; 16];
     for (index, reg) in c.iter().enumerate() {
         for (lane, bits) in regs.row(*reg).iter().enumerate() {
@@ -85,7 +85,7 @@ pub(super) fn multiply<const N: usize>(regs: &mut Registers, d: &[Reg], a: &[[f3
             tile[row][column] = f32::from_bits(*bits);
         }
     }
-    tile.iter_mut().zip(a).for_each(|(row, a)| accumulate(row, a, b));
+    tile.iter_mut().enumerate().for_each(|(row, sums)| add(row, &mut sums[..2 * d.len()]));
     for (index, reg) in d.iter().enumerate() {
         *regs.row_mut(*reg) = each(|lane| {
             let (row, column) = accumulator_cell(lane, index);
@@ -107,6 +107,7 @@ pub(super) fn mma(d: &mut Decoder) -> Result<Action> {
                 [block[k][n], block[k + 1][n]] = pair(format, *bits);
             }
         }
-        multiply::<8>(regs, &result, &a_fragment(regs, &a, format), &[block], &c);
+        let a = a_fragment(regs, &a, format);
+        multiply::<8>(regs, &result, &c, |row, sums| accumulate(sums, &a[row], &[block]));
     })
 }

@@ -39,6 +39,41 @@ pub(super) fn accumulate(d: &mut [f32], a: &[f32; K], blocks: &[Block]) {
     );
 }
 
+/// The same for two steps of e4m3, as Hopper adds them. It aligns their 32 products and D to the largest exponent, and cuts
+/// each off after 14 bits, and then the sum.
+pub(super) fn accumulate_in_14_bits(d: &mut [f32], a: [&[f32; K]; 2], blocks: [&[Block]; 2]) {
+    const LAST_PLACE: f32 = 1.0 / 8192.0;
+    let power = |value: f32| f32::from_bits(value.to_bits() & f32::INFINITY.to_bits());
+    // Products are not normalised, and neither are subnormal codes.
+    let of_code = |value: f32| if value == 0.0 { 0.0 } else { larger(power(value), 1.0 / 64.0) };
+    vectorised(
+        #[inline(always)]
+        || {
+            for (index, d) in d.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                let terms = [0, 1].map(|step| a[step].iter().zip(&blocks[step][index]));
+                let mut units = d.map(|value| larger(power(value), f32::MIN_POSITIVE / LAST_PLACE));
+                for terms in terms.clone() {
+                    terms.for_each(|(&a, b)| {
+                        (0..8).for_each(|n| units[n] = larger(units[n], of_code(a) * of_code(b[n])))
+                    });
+                }
+                let per_unit = units.map(|unit| 1.0 / (unit * LAST_PLACE));
+                let mut sum: [f32; 8] = std::array::from_fn(|n| (d[n] * per_unit[n]).trunc());
+                for terms in terms {
+                    terms.for_each(|(a, b)| (0..8).for_each(|n| sum[n] += (a * b[n] * per_unit[n]).trunc()));
+                }
+                (0..8).for_each(|n| d[n] = f32::from_bits(sum[n].to_bits() & !0x3FF) / per_unit[n]);
+            }
+        },
+    );
+}
+
+/// One instruction of the host, which `f32::max` is not.
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
 /// The two 16-bit numbers of a register, low half first.
 #[inline(always)]
 pub(super) fn pair(format: Format, bits: u32) -> [f32; 2] {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::copy::group;
 use super::descriptor::{Operand, rows};
 use super::matrix::{a_fragment, e4m3_fragment, input_format, multiply};
-use super::product::K;
+use super::product::{K, accumulate, accumulate_in_14_bits};
 use super::types::Format;
 use super::{Action, effect, unknown};
 use crate::count::Unit;
@@ -150,7 +150,8 @@ impl Wgmma {
         }
         let mut met = Clock::default();
         for (quarter, warp) in warps.clone().enumerate() {
-            for (step, b) in b.iter().enumerate() {
+            let mut left = Vec::new();
+            for step in 0..b.len() {
                 let (own, regs) = (2 * quarter..2 * quarter + 2, &cluster.warps[warp].regs);
                 let mut a = match a {
                     Some(a) => rows(&a.after(step).read(cluster, cta, own, access, warp..warp + 1)?),
@@ -160,9 +161,13 @@ impl Wgmma {
                 if self.negated {
                     a.as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
                 }
-                let addend = if adds || step > 0 { &self.accumulator[..] } else { &[] };
-                multiply::<256>(&mut cluster.warps[warp].regs, &self.accumulator, &a, b, addend);
+                left.push(a);
             }
+            let addend = if adds { &self.accumulator[..] } else { &[] };
+            multiply::<256>(&mut cluster.warps[warp].regs, &self.accumulator, addend, |row, sums| match self.format {
+                Format::E4m3 => accumulate_in_14_bits(sums, [&left[0][row], &left[1][row]], [&b[0], &b[1]]),
+                _ => accumulate(sums, &left[0][row], &b[0]),
+            });
             cluster.warps[warp].release(&mut met);
         }
         met.advance(agent, access.time);

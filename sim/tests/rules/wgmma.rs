@@ -36,6 +36,16 @@ fn e4m3_products_are_twice_as_deep() {
 }
 
 #[test]
+fn e4m3_products_keep_14_bits() {
+    // Every fourth code is 256, and the others are 3: 8 products of 2^16, and 24 of 9 that count as 8.
+    let body = PRODUCT.body.replace("0x3F803F80", "0x44444478").replace("k16.f32.bf16.bf16", "k32.f32.e4m3.e4m3");
+    let body = body.replace("0, 1, 1, 0, 0;", "0, 1, 1;");
+    Kernel { body: &body.replace("1, 1, 1, 0;", "0, 1, 1;"), ..PRODUCT }.gives(|_| 524_480f32.to_bits());
+    // Beside that sum they count for nothing, and the new one loses a bit.
+    Kernel { body: &body.replace("1, 1, 1, 0;", "1, 1, 1;"), ..PRODUCT }.gives(|_| 1_048_704f32.to_bits());
+}
+
+#[test]
 fn registers_and_operands_are_lent_until_the_wait() {
     let commit = "wgmma.commit_group.sync.aligned;";
     PRODUCT.reports(("aligned 0", "aligned 1"), Race, "whose accumulator it is");
