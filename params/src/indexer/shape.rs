@@ -83,7 +83,7 @@ pub struct Sizes {
 
 impl Shape {
     /// The room of [`SharedPlan::control`].
-    pub const CONTROL_BYTES: u32 = 1024;
+    pub const CONTROL_BYTES: u32 = 1280;
 
     /// A row's scores of a block, and as much more as keeps a warp's stores to four rows in different banks.
     pub const SCORE_ROW_BYTES: u32 = 4 * BLOCK + 32;

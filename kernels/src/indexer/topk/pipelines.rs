@@ -39,7 +39,10 @@ pub const TABLES: u32 = KEY_BARRIERS + SHAPE.max_stages() * STAGE_BARRIER_BYTES;
 /// 32 bytes for the barriers of Blackwell's products, and the address of its tensor memory.
 #[cfg(arch = "sm100")]
 pub const PRODUCTS: u32 = TABLES + 256;
-const _: () = assert!(TABLES + 256 + 32 <= PLAN.control + Shape::CONTROL_BYTES);
+/// On Hopper, two words for each row from each scoring warp.
+#[cfg(arch = "sm90")]
+pub const HEAD_SIZES: u32 = TABLES + 256;
+const _: () = assert!(TABLES + 256 + 256 <= PLAN.control + Shape::CONTROL_BYTES);
 
 /// A thread's number in its warpgroup. It has passed through a shuffle, or the assembler would read it anew for every
 /// block, which is slow beside the products.

@@ -24,6 +24,9 @@ pub enum Scores {
     Spread,
     /// A third of the keys hold a NaN, and a third of the pages lie outside the pool.
     Broken,
+    /// One channel has nearly all of every product, beside which Hopper's FP8 products cut the others short. In every
+    /// second query one head has nearly all of the score too, by its weight or else by its size.
+    Dominated,
 }
 
 #[derive(Debug, Clone)]
@@ -118,16 +121,29 @@ impl IndexCase {
     }
 
     fn set_query(&self, image: &mut Image, place: &[usize], [sequence, query]: [usize; 2]) {
-        let (heads, rises) = (self.index.heads, self.scores == Scores::Rising);
-        for head in 0..heads {
+        let heads = self.index.heads;
+        let normal = |operand| Data::Normal.row(self.seed, operand, [sequence, query, 0], heads);
+        let mut weights = normal(Weights);
+        for (head, weight) in weights.iter_mut().enumerate() {
             let mut q = Data::Normal.row(self.seed, Q, [sequence, query, head], DIM);
-            q[0] = if rises { 16.0 } else { q[0] };
+            match self.scores {
+                Scores::Rising => (q[0], *weight) = (16.0, weight.abs()),
+                Scores::Dominated => {
+                    q[0] = 64.0;
+                    match query % 4 {
+                        _ if head == (37 * query + sequence) % heads => {}
+                        0 => *weight /= 4096.0,
+                        2 => q.iter_mut().for_each(|value| *value /= 4096.0),
+                        _ => {}
+                    }
+                }
+                _ => {}
+            }
             image.set(Q, &[place, &[head]].concat(), &q);
         }
-        let normal = |operand| Data::Normal.row(self.seed, operand, [sequence, query, 0], heads).into_iter();
-        image.set(Weights, place, &normal(Weights).map(|w| if rises { w.abs() } else { w }).collect::<Vec<_>>());
+        image.set(Weights, place, &weights);
         if image.has(QScale) {
-            image.set(QScale, place, &normal(QScale).map(f32::abs).collect::<Vec<_>>());
+            image.set(QScale, place, &normal(QScale).into_iter().map(f32::abs).collect::<Vec<_>>());
         }
     }
 
@@ -136,6 +152,7 @@ impl IndexCase {
         let (mut key, mut rng) = (Data::Normal.row(self.seed, K, [sequence, token, 0], DIM), rng((self.seed, j)));
         match self.scores {
             Scores::Rising => key[0] = 2.0 + j as f32 / 8.0,
+            Scores::Dominated => key[0] = 32.0,
             Scores::Spread => key.chunks_mut(32).for_each(|group| {
                 let size = if rng.random_ratio(1, 4) { 0.0 } else { 2f32.powi(rng.random_range(-10..=30)) };
                 group.iter_mut().for_each(|value| *value *= size);

@@ -4,7 +4,7 @@ use fmha::Operand::{K, KvLens, PageTable, Q, Weights};
 use fmha::{Format, IndexTopk, Keys, Queries};
 
 use super::case::{IndexCase, judge, lists, run, write_page};
-use crate::harness::{Image, Loaded, Outcome, Strides, Suite, Target, ensure};
+use crate::harness::{Image, Loaded, Outcome, Strides, Suite, Target, ensure, noting};
 
 const ONE: u8 = 0x38;
 
@@ -47,9 +47,37 @@ pub fn register(suite: &mut Suite) {
         let best: Vec<_> = (0..len).filter(|&j| score(j) >= len - 512).map(|j| j as i32).collect();
         gives(&target.varied(0, 132)?, index, &image, &best)
     });
+    suite.test("small_products_count_beside_a_large_one", small_products_count);
     suite.test("fp4_groups_of_zeros_have_any_scale", fp4_groups_of_zeros);
     suite.test("writer_and_reader_agree", writer_and_reader_agree);
     suite.test("graph", graph).alone();
+}
+
+/// Each head that counts has a product of 2^16 with both keys. The first key adds one of 8, and the second 96 of 6, which
+/// Hopper's FP8 products would drop. The slack is under 70.
+fn small_products_count(target: &Target) -> Outcome {
+    let (mut head, mut keys) = (vec![1.0; 128], [vec![0.0; 128], vec![0.0; 128]]);
+    (head[0], keys[0][0], keys[1][0], keys[0][32]) = (256.0, 256.0, 256.0, 8.0);
+    keys[1][32..].fill(6.0);
+    // The heads of the call, and those with a weight, and those that are not zeros.
+    let kinds = [(1, 0..1, 0..1), (12, 0..12, 0..12), (64, 41..42, 0..64), (64, 0..64, 7..9), (33, 32..33, 30..33)];
+    for (format, (tokens, (heads, weighted, filled))) in [Format::Fp8Index, Format::Fp4Index]
+        .into_iter()
+        .flat_map(|format| (1..).zip(kinds.clone()).map(move |kind| (format, kind)))
+    {
+        let queries = Queries::Dense { batch: 1, len: tokens };
+        let index = IndexTopk::new(format, heads, queries, Keys::Dense { len: 2 }, 1).compress_ratio(1);
+        let mut image = Image::new(&index.layouts()?, Strides::Packed, false);
+        [Q, Weights].into_iter().for_each(|operand| image.fill(operand, |_| 0.0));
+        for token in 0..tokens {
+            filled.clone().for_each(|number| image.set(Q, &[0, token, number], &head));
+            weighted.clone().for_each(|number| image.set(Weights, &[0, token, number], &[1.0]));
+        }
+        image.set_ints(KvLens, &[], &[100]);
+        write_page(&mut image, format, 0, &keys)?;
+        noting(gives(target, index, &image, &vec![1; tokens]), || format!("{index:?}"))?;
+    }
+    Ok(())
 }
 
 /// One query whose first head has weight 1 and a 1 in channel 0, over `keys`. Each token is a key.

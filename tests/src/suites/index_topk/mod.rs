@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
             ),
             ("spread", paged(&[(1, 1200)], 150).heads(8).scores(Scores::Spread)),
             ("broken", IndexCase::paged(format, &[(1, 1200), (1, 500)], 16, 100).heads(8).scores(Scores::Broken)),
+            ("dominated", IndexCase::new(format, &[(3, 3000)], 1, 64, 1100).scores(Scores::Dominated)),
         ];
         for (name, case) in cases {
             suite.test(&format!("{prefix}_{name}"), move |target| check(target, &case).map(drop));
@@ -59,6 +60,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn random(draw: &mut Draw, target: &Target) -> IndexCase {
+    use Scores::*;
     let (format, ratio) = (draw.pick(&FORMATS).1, draw.pick(&[4, 1, 3, 128]));
     let (batch, longest) = (draw.magnitude(target.sized(12, 4)), draw.magnitude(target.sized(40, 9)));
     let is_ragged = draw.one_in(2);
@@ -70,8 +72,7 @@ fn random(draw: &mut Draw, target: &Target) -> IndexCase {
     };
     let lengths: Vec<_> = (0..batch).map(sequence).collect();
     let (page_size, topk) = (draw.pick(&[64, 0, 1, 3, 7, 12, 16, 256]), draw.magnitude(2048));
-    let scores =
-        draw.pick(&[Scores::Normal, Scores::Normal, Scores::Rising, Scores::Tied, Scores::Spread, Scores::Broken]);
+    let scores = draw.pick(&[Normal, Normal, Rising, Tied, Spread, Broken, Dominated]);
     let case = IndexCase::new(format, &lengths, ratio, page_size, topk).heads(draw.magnitude(64)).scores(scores);
     let case = if is_ragged { case.padded([draw.number(0..=5), draw.number(0..=5)]) } else { case };
     let index = case.index.weights_dtype(draw.pick(&[DType::F32, DType::Bf16])).q_scale(draw.one_in(2));

@@ -30,7 +30,6 @@ impl Blocks {
     }
 
     /// Has `score` turn each into scores. It gives the keys back as soon as it can.
-    #[cfg(not(arch = "sm90"))]
     pub fn each(&mut self, thread: Thread, mut score: impl FnMut(Held<KeyBlock>, ScoreBlock)) {
         while self.left > 0 {
             let (scores, scored) = self.scores.acquire();

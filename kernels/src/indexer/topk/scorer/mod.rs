@@ -5,8 +5,12 @@
 //! *halves* of 16. Only the [`products`] differ between the architectures.
 
 mod blocks;
+#[cfg(not(arch = "sm100"))]
+mod by_warp;
 mod fp4;
 mod keys;
+#[cfg(arch = "sm90")]
+mod precision;
 mod queries;
 #[cfg(arch = "sm100")]
 mod sm100;
@@ -49,11 +53,14 @@ pub fn run(args: &IndexArgs) {
             return products.finish();
         }
         if !work.blocks.is_empty() {
-            queries::load(args, &work);
+            #[cfg_attr(not(arch = "sm90"), expect(unused_variables, reason = "only Hopper has such rows"))]
+            let coarse_rows = queries::load(args, &work);
             blocks.add(work.blocks.len());
             cfg_select! {
                 arch = "sm80" => products.score(&mut blocks, work.rows),
                 _ => match work.rows {
+                    #[cfg(arch = "sm90")]
+                    rows if coarse_rows != 0 => products.score_each_row(&mut blocks, rows, coarse_rows, args.heads),
                     1 => products.score::<1>(&mut blocks),
                     3.. if SHAPE.rows() == 4 => products.score::<4>(&mut blocks),
                     _ => products.score::<2>(&mut blocks),

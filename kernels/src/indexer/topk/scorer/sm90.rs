@@ -8,10 +8,11 @@ use core::array::from_fn;
 use fmha_params::indexer::HEADS;
 use fmha_params::pipeline::layout::ROW_BYTES;
 
-use super::blocks::Blocks;
+use super::blocks::{self, Blocks};
+use super::by_warp::Halves;
 use super::keys::{Keys, Stored};
 use super::queries::{self, STEPS};
-use super::sums::{Sums, Totals, Weights};
+use super::sums::{self, Sums, Totals, Weights};
 use crate::indexer::topk::pipelines::{SHAPE, ScoreBlock, Thread};
 use crate::ptx::wgmma::{self, Accumulator};
 use crate::ptx::{pin, wgmma_e4m3};
@@ -44,6 +45,35 @@ impl Products {
             },
         );
     }
+
+    /// The same for a tile with [`coarse_rows`](super::precision::coarse_rows), which are scored by warp. The others get the
+    /// scores that they would in any tile.
+    pub fn score_each_row(&mut self, blocks: &mut Blocks, rows: u32, coarse_rows: u32, heads: u32) {
+        let thread = Thread::this();
+        blocks.each(thread, |block, scores| {
+            let keys = Keys::new(Stored::load(block.buffer, thread, false));
+            let (halves, scale) = (Halves::new(&keys), keys.scales.own(thread));
+            let mut codes = [0, 1].map(|half| keys.fragments::<STEPS>(half));
+            codes.as_flattened_mut().iter_mut().for_each(pin);
+            blocks::release(block, thread);
+            for row in 0..rows {
+                let is_coarse = coarse_rows >> row & 1 == 1;
+                let sums = if is_coarse { halves.sums(thread, row, heads) } else { one_row(codes, thread, row) };
+                sums::store(thread, scores, row, sums, scale);
+            }
+        });
+    }
+}
+
+/// The sums of both `halves` of the keys with one `row`.
+fn one_row(halves: [[[u32; 4]; STEPS]; 2], thread: Thread, row: u32) -> [Sums; 2] {
+    halves.map(|half| {
+        // SAFETY: the product is read only after the wait, and nothing writes the keys' registers.
+        let mut products = unsafe { start(half, row as usize) };
+        wgmma::wait::<0>();
+        pin(&mut products);
+        Weights::load(thread, row).sums(products)
+    })
 }
 
 /// Returns what is left to do: the totals, the sums of the last row's upper half, and the product of its lower half.
