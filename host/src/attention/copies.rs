@@ -19,11 +19,14 @@ const ALIGNMENT: u64 = 128;
 const TRANSPOSED_TOKEN_BITS: u32 = 4;
 
 /// The copies of a call's inputs, which lie end to end in the workspace.
-#[derive(Clone, Copy)]
 pub(super) struct Copies {
     /// The caller's.
     pub problem: Problem,
-    pub repacking: Repacking,
+    repacking: Repacking,
+    /// As a kernel sees it that reads the caller's K and V, and as one that reads their copies.
+    problems: [Problem; 2],
+    /// Each copy with no address yet, after who reads it and what it stands for.
+    tensors: Vec<(Inputs, Operand, Tensor)>,
 }
 
 /// Which of the call's inputs a kernel reads. All have the copy of Q, if there is one.
@@ -37,10 +40,28 @@ pub(super) enum Inputs {
     LeftOver,
 }
 
+impl Inputs {
+    pub const ALL: [Self; 3] = [Self::Given, Self::Copied, Self::LeftOver];
+}
+
 impl Copies {
+    pub fn new(problem: &Problem, repacking: Repacking) -> Self {
+        let problems = [false, true].map(|keys| {
+            let repacking = Repacking { keys, ..repacking };
+            let mut seen = repacking.applied_to(problem);
+            if repacking.packs(problem) {
+                let (total, max_len) = (repacking.room(problem) as usize, seen.keys.capacity() as usize);
+                (seen.keys, seen.kv_lens) = (Keys::Ragged { total, max_len }, false);
+            }
+            seen
+        });
+        let copies = Self { problem: *problem, repacking, problems, tensors: Vec::new() };
+        Self { tensors: copies.lay_out(), ..copies }
+    }
+
     /// Their room in the workspace, from any address on.
     pub fn bytes(&self) -> u64 {
-        ALIGNMENT + self.tensors().map(|(.., tensor)| tensor.span.next_multiple_of(ALIGNMENT)).sum::<u64>()
+        ALIGNMENT + self.tensors.iter().map(|(.., tensor)| tensor.span.next_multiple_of(ALIGNMENT)).sum::<u64>()
     }
 
     pub fn launches(&self) -> usize {
@@ -57,20 +78,14 @@ impl Copies {
     }
 
     /// The problem of a kernel that reads those `inputs`.
-    pub fn problem_of(&self, inputs: Inputs) -> Problem {
-        let repacking = Repacking { keys: inputs == Inputs::Copied, ..self.repacking };
-        let mut problem = repacking.applied_to(&self.problem);
-        if repacking.packs(&self.problem) {
-            let (total, max_len) = (repacking.room(&self.problem) as usize, problem.keys.capacity() as usize);
-            (problem.keys, problem.kv_lens) = (Keys::Ragged { total, max_len }, false);
-        }
-        problem
+    pub fn problem_of(&self, inputs: Inputs) -> &Problem {
+        &self.problems[usize::from(inputs == Inputs::Copied)]
     }
 
     /// Its tensors: the caller's, or in place of those the copies from `address` on.
     pub fn tensors_of(&self, inputs: Inputs, tensors: &Operands, mut address: u64) -> Operands {
         let mut replaced = tensors.clone();
-        for (reader, operand, tensor) in self.tensors() {
+        for &(reader, operand, tensor) in &self.tensors {
             address = address.next_multiple_of(ALIGNMENT);
             if reader == inputs || reader == Inputs::Given {
                 replaced[operand] = Tensor { address, ..tensor };
@@ -140,8 +155,7 @@ impl Copies {
         }
     }
 
-    /// Each copy with no address yet, after who reads it and what it stands for.
-    fn tensors(&self) -> impl Iterator<Item = (Inputs, Operand, Tensor)> {
+    fn lay_out(&self) -> Vec<(Inputs, Operand, Tensor)> {
         let (problem, Repacking { queries, keys }) = (&self.problem, self.repacking);
         let packed = |is_made: bool, extents: [u32; 2], is_ragged: bool, heads: usize, row: u64| {
             let ([outer, tokens], token) = (extents.map(u64::from), heads as u64 * row);
@@ -167,7 +181,7 @@ impl Copies {
             (Inputs::Copied, CuSeqlensQ, offsets(self.may_overflow())),
             (Inputs::LeftOver, CuSeqlensQ, offsets(self.may_overflow())),
         ];
-        all.into_iter().filter(|(.., tensor)| tensor.span != 0)
+        all.into_iter().filter(|(.., tensor)| tensor.span != 0).collect()
     }
 }
 

@@ -5,8 +5,6 @@ mod copies;
 mod maps;
 mod sparse_arguments;
 
-use std::borrow::Borrow;
-
 use fmha_params::arch::Element;
 use fmha_params::attention::{Args, SparseArgs};
 use fmha_params::math::softmax::Units;
@@ -45,8 +43,8 @@ impl Operation for Problem {
     fn lower(&self, target: Target) -> Result<Box<dyn Lowering>> {
         let target = target.confined(self.max_sms);
         let (repacking, passes) = planner::plan_with_copies(self, target)?;
-        let copies = Copies { problem: *self, repacking };
-        let attention = Attention::new(&copies.problem_of(Inputs::Given), target, passes);
+        let copies = Copies::new(self, repacking);
+        let attention = Attention::new(copies.problem_of(Inputs::Given), target, passes);
         let reads_inputs = self.queries.batch() != 0;
         Ok(if reads_inputs && copies.launches() != 0 {
             Box::new(Repacked { copies, attention })
@@ -80,10 +78,11 @@ impl Lowering for Repacked {
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
         let Self { copies, attention: attention @ Attention { target, passes, .. } } = self;
         let address = tensors[Operand::Workspace].address + attention.workspace_bytes() as u64;
-        let view = |inputs| (copies.problem_of(inputs), copies.tensors_of(inputs, tensors, address));
-        let args_of = |(problem, tensors): (Problem, Operands)| arguments::of(&problem, &passes[0], &tensors);
+        let replaced = Inputs::ALL.map(|inputs| copies.tensors_of(inputs, tensors, address));
+        let view = |inputs| (copies.problem_of(inputs), &replaced[inputs as usize]);
         let left_over = view(Inputs::LeftOver).1[Operand::CuSeqlensQ].address;
-        let [given, copied] = [(copies.problem, tensors.clone()), view(copies.inputs_of(0))].map(args_of);
+        let [given, copied] = [(&copies.problem, tensors), view(copies.inputs_of(0))]
+            .map(|(problem, tensors)| arguments::of(problem, &passes[0], tensors));
         for (kernel, mut args) in kernels.iter().zip(copies.arguments(&given, &copied, left_over)) {
             let ctas = args.turns(args.room).div_ceil(repack::FOOTPRINT.threads / 32).min(target.slots(Family::Repack));
             // SAFETY: this is its parameter, and it reads the caller's tensors and writes the workspace.
@@ -91,7 +90,7 @@ impl Lowering for Repacked {
         }
         let (kernels, of_pass) = (&kernels[copies.launches()..], |index| view(copies.inputs_of(index)));
         // SAFETY: the caller's promise, and the copies lie in the workspace.
-        unsafe { attention.launch_on(queue, kernels, &view(Inputs::Given).1, of_pass) }
+        unsafe { attention.launch_on(queue, kernels, view(Inputs::Given).1, of_pass) }
     }
 }
 
@@ -198,17 +197,17 @@ impl Attention {
     /// # Safety
     ///
     /// As for [`Lowering::launch`], and those tensors suit their problem too.
-    unsafe fn launch_on<T: Borrow<Operands>>(
+    unsafe fn launch_on<'a>(
         &self,
         queue: &Queue,
         kernels: &[Kernel],
         tensors: &Operands,
-        of_pass: impl Fn(usize) -> (Problem, T),
+        of_pass: impl Fn(usize) -> (&'a Problem, &'a Operands),
     ) -> Result<()> {
         let (target, mut kernels) = (self.target, kernels.iter());
         for (index, pass) in self.passes.iter().enumerate() {
             let (problem, own) = of_pass(index);
-            let mut call = self.call(index, &problem, own.borrow());
+            let mut call = self.call(index, problem, own);
             let [plan, attention, combine] = self.variants(index).map(|variant| Some((variant?, kernels.next()?)));
             if let Some((variant, kernel)) = plan {
                 // SAFETY: these are its parameters, and it reads the lengths and writes the workspace.
@@ -222,7 +221,7 @@ impl Attention {
             }
             if let Some((_, kernel)) = attention {
                 // SAFETY: the caller's promise.
-                unsafe { self.attend(queue, kernel, pass, &problem, &mut call) }?;
+                unsafe { self.attend(queue, kernel, pass, problem, &mut call) }?;
             }
             if let Some((variant, kernel)) = combine {
                 // It clears the padding of the whole batch, whichever sequences the pass took.
@@ -265,6 +264,6 @@ impl Lowering for Attention {
 
     unsafe fn launch(&self, queue: &Queue, kernels: &[Kernel], tensors: &Operands) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.launch_on(queue, kernels, tensors, |_| (self.problem, tensors)) }
+        unsafe { self.launch_on(queue, kernels, tensors, |_| (&self.problem, tensors)) }
     }
 }
