@@ -6,5 +6,5 @@ mod quad;
 #[cfg(not(arch = "sm80"))]
 pub mod staged;
 
-pub use output_row::{OutputRow, normaliser};
+pub use output_row::{OutputRow, normaliser, value_scale};
 pub use quad::{store_quad, trade};

@@ -49,7 +49,7 @@ impl OutputRow {
 
     /// The same result, with the scale of an FP8 V in its factor.
     pub fn with_value_scale(self, args: &Args, kv_head: u32) -> Self {
-        Self { factor: self.factor * per_head::load(args.v.scale, kv_head, 1.0), ..self }
+        Self { factor: self.factor * value_scale(args, kv_head), ..self }
     }
 
     /// Concludes the result at `[outer, token, head]`.
@@ -152,4 +152,9 @@ fn inverse_denominator(sum: f32, sink: f32) -> f32 {
     let dwarfs = sink > 60.0;
     let power = math::exp(if dwarfs { -0.5 * sink } else { sink });
     if dwarfs { power * power } else { math::reciprocal(sum + power) }
+}
+
+/// The factor of every result that comes from an FP8 V, repacked or not.
+pub fn value_scale(args: &Args, kv_head: u32) -> f32 {
+    per_head::load(args.v.scale, kv_head, 1.0)
 }

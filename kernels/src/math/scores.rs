@@ -3,12 +3,12 @@
 use fmha_params::Span;
 use fmha_params::attention::{Args, AttentionCall};
 use fmha_params::pipeline::Work;
-use fmha_params::tensor::Memory;
 
 use super::coords::Coords;
 use super::fragment::Fragment;
 use super::{head_scale, mask, score_mod};
-use crate::ptx::{global, keep_rolled, warp};
+use crate::ptx::global::Global;
+use crate::ptx::{keep_rolled, warp};
 
 /// Applies the call's score modifiers and, if the block `needs_mask`, its mask.
 ///
@@ -69,17 +69,4 @@ pub fn common_keys(args: &Args, work: &Work, tokens: Span) -> Span {
         (start, end) = (warp::max(start), !warp::max(!end));
     }
     Span { start, end }
-}
-
-/// Global memory, once the kernels before this one have ended.
-#[derive(Clone, Copy)]
-pub struct Global;
-
-impl Memory for Global {
-    const HAS_ORIGINS: bool = cfg!(family = "sm90_dense");
-
-    unsafe fn read_as<T: Copy>(self, address: u64) -> T {
-        // SAFETY: the caller's promise.
-        unsafe { global::load_as(address) }
-    }
 }

@@ -11,8 +11,8 @@ use fmha_params::Span;
 use fmha_params::kv::{Operand, Storage};
 use fmha_params::ops::repack::{FOOTPRINT, RepackArgs};
 
-use crate::math::scores::Global;
 use crate::math::{fp8, per_head};
+use crate::ptx::global::Global;
 use crate::ptx::{cta, global, grid, pdl, warp};
 
 const WARPS: u32 = FOOTPRINT.threads / 32;

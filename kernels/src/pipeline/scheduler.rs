@@ -6,7 +6,7 @@ use fmha_params::attention::{AttentionCall, PlainDecode};
 use fmha_params::pipeline::{Call, Progress, SplitTile, TileScheduler, Warp, Work, Workspace};
 use fmha_params::tensor::Memory;
 
-use crate::math::scores::Global;
+use crate::ptx::global::Global;
 use crate::ptx::{global, grid, pdl, shared, warp};
 
 /// The calling warp, which may be *early*, for the [PDL prefetch](crate::kv::prefetch). It then neither waits for the

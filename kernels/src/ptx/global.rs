@@ -2,6 +2,21 @@
 //!
 //! Loads are never `.nc`: the assembler may lift those above the wait for the kernel that writes their data.
 
+use fmha_params::tensor::Memory;
+
+/// Global memory, once the kernels before this one have ended.
+#[derive(Clone, Copy)]
+pub struct Global;
+
+impl Memory for Global {
+    const HAS_ORIGINS: bool = cfg!(family = "sm90_dense");
+
+    unsafe fn read_as<T: Copy>(self, address: u64) -> T {
+        // SAFETY: the caller's promise.
+        unsafe { load_as(address) }
+    }
+}
+
 /// Loads `N` words.
 ///
 /// # Safety

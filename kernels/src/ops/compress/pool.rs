@@ -19,8 +19,8 @@ use fmha_params::tensor::Memory;
 
 use super::entry::{self, NO_SLOT};
 use super::input;
-use crate::math::scores::Global;
 use crate::ops::row::{self, Lane};
+use crate::ptx::global::Global;
 use crate::ptx::{cta, global, grid, math, pdl, shared, warp};
 
 /// Where, behind a CTA's pooled channels in shared memory, each warp leaves the position and the slot of its entry.

@@ -12,7 +12,7 @@ use fmha_params::pipeline::{Call, TokenTile, Work};
 use fmha_params::tensor::Memory;
 use fmha_params::{Span, divide};
 
-use crate::math::scores::Global;
+use crate::ptx::global::Global;
 use crate::ptx::{cta, global, grid, math, pdl, warp};
 
 crate::named_barriers! {

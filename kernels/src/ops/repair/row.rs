@@ -13,8 +13,9 @@ use crate::kv::cp_async::BlockCopier;
 use crate::math::coords::Coords;
 use crate::math::fp8;
 use crate::math::fragment::Fragment;
-use crate::math::scores::{self, Global};
+use crate::math::scores;
 use crate::math::softmax::RowStats;
+use crate::ptx::global::Global;
 use crate::ptx::{global, math, warp};
 
 /// The keys in a block: one for each lane.

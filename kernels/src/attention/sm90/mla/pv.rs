@@ -11,7 +11,7 @@ use super::probs::{Probs, TileStats};
 use super::source::KvSource;
 use super::stage::{Side, Stage};
 use super::thread::Thread;
-use crate::epilogue::{OutputRow, normaliser, partial, staged, store_quad};
+use crate::epilogue::{OutputRow, normaliser, partial, staged, store_quad, value_scale};
 use crate::kv::tma::subtile_box;
 use crate::math::fragment::{Fragment, Quad};
 use crate::math::per_head;
@@ -170,8 +170,8 @@ impl Finished {
         let work = self.work.read();
         let is_whole = work.is_final() & (work.tokens == args.schedule.subtile_tokens);
         if warp::any(is_whole & !args.outputs.unnormalised) {
-            // A repacked V keeps its scale too. Sparse pools have none.
-            let scale = if cfg!(family = "sm90_mla") { per_head::load(args.v.scale, work.kv_head, 1.0) } else { 1.0 };
+            // Sparse pools have none.
+            let scale = if cfg!(family = "sm90_mla") { value_scale(args, work.kv_head) } else { 1.0 };
             let factors =
                 [0, 1].map(|row| range::unboosted(normaliser(self.stats[row], sinks[row]) * scale, &args.units));
             self.store_through(stage, source, factors);

@@ -22,6 +22,7 @@ use crate::math::scores;
 use crate::math::softmax::e4m3::{WeightedBlocks, highest};
 use crate::pipeline::ring::Held;
 use crate::pipeline::tile::{Shared, Tile};
+use crate::ptx::global::Global;
 use crate::ptx::tma::{self, Map};
 use crate::ptx::{cta, math, pin, warp};
 
@@ -102,7 +103,7 @@ pub fn run(maps: &Maps, args: &Args, rings: Rings, index: u32) {
 
 /// Whether each row sees every key of the block.
 fn sees_all(args: &Args, at: &Coords<Quad, 2>) -> [bool; 2] {
-    at.rows.map(|row| args.keys_of(&at.work, row.token, scores::Global).overlap(at.block * KEYS, KEYS) == KEYS)
+    at.rows.map(|row| args.keys_of(&at.work, row.token, Global).overlap(at.block * KEYS, KEYS) == KEYS)
 }
 
 /// A block's P, and what each row of its `P V` must be multiplied by.
