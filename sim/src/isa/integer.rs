@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use super::{Action, Type, compute, unknown};
-use crate::fault::Result;
+use crate::fault::{Result, ensure};
 use crate::machine::{Row, each};
 use crate::ptx::Decoder;
 
@@ -45,6 +45,11 @@ pub(super) fn decode(d: &mut Decoder, ty: Type) -> Result<Action> {
             lanewise(d, [ty; 2], move |[a, b]| floor.max(if less(a, b) == wants_less { a } else { b }))
         }
         "mul" | "mad" => multiply(d, ty),
+        "dp2a" => {
+            d.require(&["lo", "u32"])?;
+            ensure!(ty == Type::U32, Unsupported, "only unsigned products are modelled");
+            lanewise(d, [ty; 3], |[a, b, c]| (a & 0xFFFF) * (b & 0xFF) + (a >> 16) * (b >> 8 & 0xFF) + c)
+        }
         // Division by zero gives a value that the ISA leaves open.
         "div" => lanewise(d, [ty; 2], move |[a, b]| ty.exact(a).checked_div(ty.exact(b)).unwrap_or(-1) as i64),
         "rem" => lanewise(d, [ty; 2], move |[a, b]| ty.exact(a).checked_rem(ty.exact(b)).unwrap_or(-1) as i64),

@@ -22,6 +22,7 @@ fn integers() {
         ("mul.hi.s32 %r0, -1, -1", 0),
         ("mul.hi.u64 %rd0, -1, -1; cvt.u32.u64 %r0, %rd0", 0xFFFF_FFFE),
         ("mad.wide.s32 %rd0, -2, 3, 1; mov.b64 {_, %r0}, %rd0", u32::MAX),
+        ("dp2a.lo.u32.u32 %r0, 0x80000003, 0x7F7F0205, 1", 0x1_0010),
         ("min.u32 %r0, -1, 5", 5),
         ("min.s32 %r0, -1, 5", u32::MAX),
         ("max.u64 %rd0, -1, 5; cvt.u32.u64 %r0, %rd0", u32::MAX),
