@@ -43,10 +43,8 @@ impl RowLaunch {
         // A CTA takes a second step only once the GPU is full.
         let waves = all_tokens * heads / width.rows() / target.slots(Family::NormRope);
         let groups = heads.div_ceil(waves.clamp(1, if width.dim() == 128 { 2 * MOST_STEPS } else { MOST_STEPS }));
-        // Tokens need only half of it, which leaves room for the next kernel to start.
-        let halves = all_tokens.div_ceil(width.rows() * target.slots(Family::NormRope).div_ceil(2));
-        let (items, steps) =
-            (all_tokens * groups, if by_tokens { halves.min(MOST_STEPS) } else { heads.div_ceil(groups) });
+        let for_tokens = all_tokens.div_ceil(width.rows() * target.slots(Family::NormRope)).min(MOST_STEPS);
+        let (items, steps) = (all_tokens * groups, if by_tokens { for_tokens } else { heads.div_ceil(groups) });
         let ctas = items.div_ceil(width.rows() * if by_tokens { steps } else { 1 });
         let [tokens, groups] = [tokens, groups].map(Divisor::new);
         let arguments = move |tensors: &Operands| {
@@ -58,6 +56,8 @@ impl RowLaunch {
                 transform: transform.map(|transform| transform.on_device(tensors)).unwrap_or_default(),
                 destination,
                 cache,
+                step_bytes: [source, destination.data, destination.scales]
+                    .map(|rows| u64::from(groups.value()) * rows.strides[2]),
                 items,
                 heads,
                 groups,

@@ -123,9 +123,7 @@ pub fn pack_all<const N: usize, const HALF: usize>(values: &[f32; N]) -> [u32; H
 pub fn unpack(pair: u32) -> [f32; 2] {
     match crate::VARIANT.element {
         Element::Bf16 => [pair << 16, pair & 0xFFFF_0000].map(f32::from_bits),
-        Element::F16 => {
-            [pair as u16, (pair >> 16) as u16].map(|half| pure!(reg32: "cvt.f32.f16 {}, {};", in(reg16) half))
-        }
+        Element::F16 => unpack_f16(pair),
     }
 }
 
@@ -135,9 +133,24 @@ pub fn unpack_all<const N: usize, const HALF: usize>(pairs: &[u32; HALF]) -> [f3
     core::array::from_fn(|i| unpack(pairs[i / 2])[i % 2])
 }
 
+/// The values of a packed pair of f16, whatever the kernel's element type.
+pub fn unpack_f16(pair: u32) -> [f32; 2] {
+    [pair as u16, (pair >> 16) as u16].map(|half| pure!(reg32: "cvt.f32.f16 {}, {};", in(reg16) half))
+}
+
 /// `a * b + c` for packed pairs of the kernel's element type. It keeps subnormal numbers.
 pub fn fma_pairs(a: u32, b: u32, c: u32) -> u32 {
     pure!(reg32: concat!("fma.rn.", env!("FMHA_ELEMENT"), "x2 {}, {}, {}, {};"), in(reg32) a, in(reg32) b, in(reg32) c)
+}
+
+/// The magnitudes of a packed pair of the kernel's element type. It runs beside the unit that would mask them.
+pub fn abs_pair(pair: u32) -> u32 {
+    pure!(reg32: concat!("abs.", env!("FMHA_ELEMENT"), "x2 {}, {};"), in(reg32) pair)
+}
+
+/// `|a| * b + c`, in one instruction. The compiler would clear the sign in another.
+pub fn fma_of_size(a: f32, b: f32, c: f32) -> f32 {
+    pure!(reg32: "{{ .reg .f32 size; abs.f32 size, {1}; fma.rn.f32 {0}, size, {2}, {3}; }}", in(reg32) a, in(reg32) b, in(reg32) c)
 }
 
 /// [`max_or_nan`] for packed pairs of the kernel's element type.
@@ -154,4 +167,9 @@ pub fn permute_bytes([low, high]: [u32; 2], selector: u32) -> u32 {
 /// `a * b + c` in one instruction, which the compiler would rearrange into more.
 pub fn multiply_add(a: u32, b: u32, c: u32) -> u32 {
     pure!(reg32: "mad.lo.u32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c)
+}
+
+/// `word >> 16`, on the unit that multiplies.
+pub fn high_half(word: u32) -> u32 {
+    pure!(reg32: "dp2a.lo.u32.u32 {}, {}, 256, 0;", in(reg32) word)
 }

@@ -5,6 +5,11 @@ use super::slot_list::SlotList;
 use crate::Divisor;
 use crate::tensor::Rows;
 
+/// The tokens that a warp has room for in shared memory, on their way to [the window](super::row::Known::Window).
+pub const STAGES: u32 = 2;
+/// A row of 512 channels, and its angles.
+pub const STAGE_BYTES: u32 = 1024 + 256;
+
 /// The argument of the `norm_rope` kernel.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +26,8 @@ pub struct NormRopeArgs {
     pub destination: Destination,
     /// The destination's slots.
     pub cache: Slots,
+    /// From one of a group's heads to the next: in the source, in the destination's data, and in its scales.
+    pub step_bytes: [u64; 3],
     /// Tokens times `groups`; below 2^31.
     pub items: u32,
     /// Rows of a token.

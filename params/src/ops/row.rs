@@ -91,7 +91,7 @@ pub struct Destination {
 pub enum Known {
     /// Records of 584 or 528 bytes.
     Window,
-    /// The indexer's quantised queries, or its keys of 132 bytes.
+    /// The indexer's quantised queries, or its keys of 132 bytes in aligned pages.
     Index,
 }
 
@@ -101,7 +101,7 @@ impl Destination {
         match self.record {
             _ if arch == Arch::Sm80 || self.quantised == 0 => None,
             Record { code: Code::E4m3, scale: Scale::Ue8m0, .. } => Some(Known::Window),
-            record => (record == Record::FP8_INDEX).then_some(Known::Index),
+            record => (record == Record::FP8_INDEX && self.is_aligned).then_some(Known::Index),
         }
     }
 }

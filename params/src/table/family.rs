@@ -5,7 +5,7 @@ use crate::attention::sm100::{self, Form};
 use crate::attention::{Source, SparseTiling, Tiling, sm80, sm90};
 use crate::indexer::{self, MergePlan};
 use crate::ops::combine::CombineGrid;
-use crate::ops::{compress, plan, repack, repair, row, row_grid};
+use crate::ops::{compress, norm_rope, plan, repack, repair, row, row_grid};
 
 /// A kernel's source module, with the constants that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -230,9 +230,12 @@ impl Family {
             Self::IndexTopk(shape) => shape.footprint(),
             Self::IndexMerge(arch) => MergePlan::footprint(arch),
             Self::Merge | Self::Append => Footprint { threads: row_grid::THREADS, shared_bytes: 0, ctas_per_sm: 1 },
-            Self::NormRope | Self::CompressStore => {
-                Footprint { threads: row::THREADS, shared_bytes: 0, ctas_per_sm: row::CTAS_PER_SM }
-            }
+            Self::NormRope => Footprint {
+                threads: row::THREADS,
+                shared_bytes: row::WARPS * norm_rope::STAGES * norm_rope::STAGE_BYTES,
+                ctas_per_sm: row::CTAS_PER_SM,
+            },
+            Self::CompressStore => Footprint { threads: row::THREADS, shared_bytes: 0, ctas_per_sm: row::CTAS_PER_SM },
             Self::CompressPool => Footprint {
                 threads: row::THREADS,
                 shared_bytes: compress::SHARED_BYTES,

@@ -22,10 +22,9 @@ impl Place {
         Self { data: to.data.at(outer, token, head), scales: to.scales.at(outer, token, head) }
     }
 
-    /// That of the row `count` heads later.
+    /// That of the row whose codes and scales lie so many bytes further on.
     #[cfg(family = "norm_rope")]
-    pub fn heads_on(self, to: &Destination, count: u32) -> Self {
-        let [data, scales] = [to.data, to.scales].map(|rows| u64::from(count) * rows.strides[2]);
+    pub fn after(self, [data, scales]: [u64; 2]) -> Self {
         Self { data: self.data + data, scales: self.scales + scales }
     }
 }
@@ -59,7 +58,7 @@ fn round_to_fp4(lane: Lane, pairs: Pairs) -> Pairs {
         let scale = Power::covering(largest[chunk], Code::E2m1);
         // A NaN stays one, and makes the whole row so. What becomes of its neighbours does not matter.
         let factor = if largest[chunk].is_nan() { f32::NAN } else { scale.value() };
-        math::pack_all(&scale.divide(math::unpack_all(&pairs[chunk])).map(|value| fp4::nearest(value) * factor))
+        math::pack_all(&scale.divide(pairs[chunk]).map(|value| fp4::nearest(value) * factor))
     })
 }
 
@@ -74,16 +73,16 @@ struct Groups {
 
 impl Groups {
     fn of(to: &Destination, lane: Lane, pairs: Pairs) -> Self {
-        let (largest, values) = (scale::largest(to.record, lane, pairs), pairs.map(|chunk| math::unpack_all(&chunk)));
+        let largest = scale::largest(to.record, lane, pairs);
         let has_nan = largest.map(f32::is_nan);
         if to.pow2_scale {
             let powers = largest.map(|size| Power::covering(size, to.record.code));
             let scales = powers.map(|power| power.exponent << if to.record.scale == Scale::F32 { 23 } else { 0 });
-            Self { scaled: from_fn(|chunk| powers[chunk].divide(values[chunk])), scales, has_nan }
+            Self { scaled: from_fn(|chunk| powers[chunk].divide(pairs[chunk])), scales, has_nan }
         } else {
             let quotients = largest.map(|size| Quotient::of(size, to.record));
             let scales = quotients.map(|quotient| quotient.stored);
-            Self { scaled: from_fn(|chunk| quotients[chunk].divide(values[chunk])), scales, has_nan }
+            Self { scaled: from_fn(|chunk| quotients[chunk].divide(pairs[chunk])), scales, has_nan }
         }
     }
 

@@ -13,4 +13,4 @@ mod transform;
 
 pub use encode::{Place, store};
 pub use lane::Lane;
-pub use transform::{Angles, prefetch_weight, transform};
+pub use transform::{Angles, Weight, prefetch_weight, transform};

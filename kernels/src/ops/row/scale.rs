@@ -18,7 +18,7 @@ const LARGEST: f32 = f32::from_bits(254 << 23);
 /// The largest magnitude in the group of each chunk, at least [`FLOOR`], or NaN.
 pub fn largest(record: Record, lane: Lane, pairs: Pairs) -> [f32; 2] {
     let [low, high] = pairs.map(|chunk| {
-        let [a, b, c, d] = chunk.map(|pair| pair & 0x7FFF_7FFF);
+        let [a, b, c, d] = chunk.map(math::abs_pair);
         math::max_pairs(math::max_pairs(a, b), math::max_pairs(c, d))
     });
     // One shuffle serves both chunks, as the halves of a word.
@@ -31,8 +31,9 @@ pub fn largest(record: Record, lane: Lane, pairs: Pairs) -> [f32; 2] {
             both = math::max_pairs(both, warp::exchange(both, mask));
         }
     }
-    both = math::max_pairs(both, both.rotate_left(if spans_row { 16 } else { 0 }));
-    math::unpack(both).map(|size| math::max_or_nan(size, FLOOR))
+    let [low, high] = math::unpack(both);
+    let sizes = if spans_row { [math::max_or_nan(low, high); 2] } else { [low, high] };
+    sizes.map(|size| math::max_or_nan(size, FLOOR))
 }
 
 /// A scale that is a power of two.
@@ -56,10 +57,11 @@ impl Power {
         f32::from_bits(self.exponent << 23)
     }
 
-    pub fn divide(self, values: [f32; 8]) -> [f32; 8] {
+    /// In bf16, which is exact but for quotients whose code is zero anyway.
+    pub fn divide(self, pairs: [u32; 4]) -> [f32; 8] {
         // The inverse of the largest scale is subnormal.
-        let inverse = f32::from_bits(((254 - self.exponent as i32) << 23).max(1 << 22) as u32);
-        values.map(|value| value * inverse)
+        let inverse = ((254 - self.exponent as i32) << 7).max(1 << 6) as u32;
+        math::unpack_all(&pairs.map(|pair| fp8::times(pair, inverse * 0x1_0001)))
     }
 }
 
@@ -83,8 +85,8 @@ impl Quotient {
     }
 
     /// True division, for the price of one: the remainder of a product with the inverse is exact, and corrects it.
-    pub fn divide(self, values: [f32; 8]) -> [f32; 8] {
-        let inverse = 1.0 / self.value;
+    pub fn divide(self, pairs: [u32; 4]) -> [f32; 8] {
+        let (inverse, values): (_, [f32; 8]) = (1.0 / self.value, math::unpack_all(&pairs));
         values.map(|value| {
             let guess = value * inverse;
             let corrected = math::fma(-math::fma(guess, self.value, -value), inverse, guess);

@@ -19,18 +19,45 @@ pub struct Angles {
 }
 
 impl Angles {
-    /// Starts their loads, if the transform has a table. The position may be any value.
-    pub fn load(steps: &Transform, lane: Lane, position: u32) -> Self {
-        let is_rotated = (steps.table != 0) & (lane.columns[1] + Rope::CHANNELS >= lane.width.dim());
-        let address = steps.angles(position) + u64::from(2 * (lane.columns[1] % Rope::CHANNELS));
-        // SAFETY: the position was clamped to the table.
-        let [cos, sin] =
-            [0, 2 * Rope::CHANNELS].map(|half| unsafe { global::load_or_zeros(is_rotated, address + u64::from(half)) });
+    pub fn new(is_rotated: bool, [cos, sin]: [[u32; 4]; 2]) -> Self {
         Self { is_rotated, cos, sin }
+    }
+
+    /// Whether the transform has a table, and the lane has channels that it turns.
+    pub fn concern(steps: &Transform, lane: Lane) -> bool {
+        (steps.table != 0) & (lane.columns[1] + Rope::CHANNELS >= lane.width.dim())
+    }
+
+    /// That of the cosines. The position may be any value.
+    pub fn address(steps: &Transform, lane: Lane, position: u32) -> u64 {
+        steps.angles(position) + u64::from(2 * (lane.columns[1] % Rope::CHANNELS))
+    }
+
+    /// Starts their loads.
+    pub fn load(steps: &Transform, lane: Lane, position: u32) -> Self {
+        let (is_rotated, address) = (Self::concern(steps, lane), Self::address(steps, lane, position));
+        // SAFETY: the position was clamped to the table.
+        let load = |half: u32| unsafe { global::load_or_zeros(is_rotated, address + u64::from(half)) };
+        Self::new(is_rotated, [0, 2 * Rope::CHANNELS].map(load))
     }
 }
 
-/// Brings the weight into L1 under the rows' loads. In registers it would cost a quarter of the warps.
+/// The norm's factors for a lane's two chunks.
+#[derive(Clone, Copy)]
+pub struct Weight([[[u32; 4]; 2]; 2]);
+
+impl Weight {
+    /// Starts their loads, if the transform has any.
+    pub fn load(steps: &Transform, lane: Lane) -> Self {
+        Self(lane.columns.map(|column| {
+            let address = steps.weight + 4 * u64::from(column);
+            // SAFETY: there is a weight for each channel.
+            [0, 16].map(|offset| unsafe { global::load_or_zeros(steps.weight != 0, address + offset) })
+        }))
+    }
+}
+
+/// Brings the weight into L1 under the rows' loads, for a kernel that has no registers to hold it.
 pub fn prefetch_weight(steps: &Transform, lane: Lane) {
     // Each of these threads takes 128 bytes.
     let column = 32 * cta::thread();
@@ -38,18 +65,21 @@ pub fn prefetch_weight(steps: &Transform, lane: Lane) {
 }
 
 /// Every step, and the one rounding.
-pub fn transform(steps: &Transform, lane: Lane, angles: Angles, mut values: Values) -> Pairs {
+pub fn transform(
+    steps: &Transform,
+    lane: Lane,
+    angles: impl FnOnce() -> Angles,
+    weight: impl FnOnce() -> Weight,
+    mut values: Values,
+) -> Pairs {
     if steps.normalises {
         values = normalise(steps.eps, lane, values);
     }
     if steps.weight != 0 {
-        values = from_fn(|chunk| {
-            let address = steps.weight + 4 * u64::from(lane.columns[chunk]);
-            // SAFETY: there is a weight for each channel.
-            let weight = [0, 16].map(|offset| unsafe { global::load::<4>(address + offset) });
-            from_fn(|i| values[chunk][i] * f32::from_bits(weight[i / 4][i % 4]))
-        });
+        let Weight(weight) = weight();
+        values = from_fn(|chunk| from_fn(|i| values[chunk][i] * f32::from_bits(weight[chunk][i / 4][i % 4])));
     }
+    let angles = angles();
     for pair in 0..4 {
         let (before, [cos, sin]) =
             ([0, 1].map(|i| values[1][2 * pair + i]), [angles.cos[pair], angles.sin[pair]].map(f32::from_bits));
