@@ -33,6 +33,8 @@ class Indexer(Workload):
     fp4: bool = False
     rising: bool = False
     """Every key beats all before it, which is the worst case of a running threshold. Only for FP8 keys."""
+    one_head: bool = False
+    """One head has most of each score, so Hopper scores with 16-bit products."""
 
     @property
     def is_decode(self) -> bool:
@@ -40,7 +42,7 @@ class Indexer(Workload):
 
     @property
     def name(self) -> str:
-        words = " fp4" * self.fp4 + " rising" * self.rising
+        words = " fp4" * self.fp4 + " rising" * self.rising + " one-head" * self.one_head
         return f"index b{self.batch} t{self.tokens} n{self.length} k{self.topk}{words}"
 
     @property
@@ -60,6 +62,8 @@ class Indexer(Workload):
         table = torch.randperm(self.batch * columns).int().view(self.batch, columns)
         pool = torch.cat([self._pages(len(part)) for part in table.flatten().split(PAGES_AT_ONCE)])
         weights = torch.randn(self.batch, self.tokens, HEADS)
+        if self.one_head:
+            weights[..., 0] = 100
         if self.rising:
             pool[:, : PAGE * DIM] = pool[0, :DIM].repeat(PAGE)
             scales = (1 + arange(columns * PAGE) / self.length).view(columns, PAGE)
@@ -100,8 +104,8 @@ class Indexer(Workload):
         return lambda: fmha.index_topk(q, x["k"], x["weights"], self.topk, **lists, **options)
 
     def peers(self, x: Inputs) -> dict[str, Call]:
-        if self.rising:
-            plain = replace(self, rising=False)
+        if self.rising or self.one_head:
+            plain = replace(self, rising=False, one_head=False)
             with x["q"].device:
                 return {RANDOM: plain.ours(fmha, plain.inputs())}
         if is_blackwell(x) or not indexer_peers.are_installed():
@@ -167,4 +171,5 @@ GROUPS: dict[str, Sequence[Workload]] = {
     "indexer-rising": [
         Indexer(batch, tokens, LENGTHS[2], rising=True) for batch, tokens in ((1, 4096), (1, 1), (32, 1))
     ],
+    "indexer-one-head": [Indexer(1, 4096, LENGTHS[1], one_head=True), Indexer(32, 1, LENGTHS[2], one_head=True)],
 }

@@ -17,7 +17,7 @@ PEERS = {
     "flashmla": "FlashMLA, in SGLang's build. Padding its heads to 64, making its lists and dequantising for its "
     "prefill are not timed",
     "deepgemm": "DeepGEMM's FP8 scores and SGLang's top-k, with their schedules made ahead and not timed",
-    "fmha-random": "fmha on scores in random order",
+    "fmha-random": "fmha on normal random scores",
     "fmha-neighbour": "fmha on the nearest call that takes a fast path",
     "fmha-dense": "fmha on the same keys with no pages",
     "fmha-even": "fmha on as many keys, in sequences of one length",

@@ -66,7 +66,7 @@ def test_refusals(change, error, words):
         fmha.index_topk(**call)
 
 
-@pytest.mark.parametrize("options", [{}, {"fp4": True}, {"rising": True}])
+@pytest.mark.parametrize("options", [{}, {"fp4": True}, {"rising": True}, {"one_head": True}])
 def test_the_benchmark_passes_our_lists_and_fails_others(options):
     work = Indexer(2, 2, 100, 10, **options)
     with DEVICE:

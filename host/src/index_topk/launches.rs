@@ -42,7 +42,9 @@ impl Launches {
         // The limits keep these within 32 bits.
         let [size, max_len, topk, ratio, kv_tokens] =
             [queries.batch(), queries.max_len(), index.topk, index.compress_ratio, page_size * max_pages].map(saturate);
-        let shape = Shape { arch: target.arch.into(), format };
+        let arch = target.arch.into();
+        let is_decode = arch == Arch::Sm90 && format != KeyFormat::Bf16 && max_len <= 1;
+        let shape = Shape { arch, format, is_decode };
         let sizes = shape.sizes(max_len, topk);
         let batch = Batch { size, q_tokens: queries.extents()[1], kv_tokens, ..Batch::default() };
         let rows = sizes.rows.value();

@@ -14,10 +14,16 @@ pub const MAGNITUDES: u32 = 0x7777_7777;
 pub fn widen(word: u32, negatives: [u32; 2]) -> [u32; 2] {
     // Half the sign bit, in every byte. The assembler would load a constant anew for each permutation.
     let halves = (negatives[0] & 0x8080_8080) >> 1;
-    [0, 16].map(|shift| {
+    [false, true].map(|is_high| {
+        let down = |word: u32| match is_high {
+            false => word,
+            // In the indexer the permutations fill the unit that shifts.
+            true if cfg!(all(family = "index_topk", arch = "sm90")) => math::high_half(word),
+            true => word >> 16,
+        };
         // The top bit of a selector makes a permutation give the sign of the byte, which here is 0.
-        let positives = math::permute_bytes([halves; 2], word >> shift);
-        math::multiply_add(positives, 2u32.wrapping_neg(), math::permute_bytes(negatives, (word & MAGNITUDES) >> shift))
+        let positives = math::permute_bytes([halves; 2], down(word));
+        math::multiply_add(positives, 2u32.wrapping_neg(), math::permute_bytes(negatives, down(word & MAGNITUDES)))
     })
 }
 

@@ -1,4 +1,4 @@
-//! [`wgmma`](super::wgmma) for e4m3: 64 x 32 times 32 x 64, or times 32 x 128. What lies in shared memory, as B always
+//! [`wgmma`](super::wgmma) for e4m3: 64 x 32 times 32 x 64, x 72 or x 128. What lies in shared memory, as B always
 //! does, is K-major.
 //!
 //! A's four registers are the upper left, lower left, upper right and lower right of a warp's 16 rows. Lane `l` holds
@@ -11,13 +11,13 @@ macro_rules! product {
         product!($direction $d, $a, $b, $keep, ["",])
     };
     ($direction:ident $d:ident, $a:ident, $b:ident, $keep:literal, $setup:tt) => {
-        product!($direction $d, $a, $b, $keep, $setup, 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31)
+        product!($direction $d, $a, $b, $keep, $setup, 64: 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31)
     };
-    ($direction:ident $d:ident, $a:ident, $b:ident, $keep:literal, [$setup:literal, $($more:tt)*], $($i:literal)*) => {
+    ($direction:ident $d:ident, $a:ident, $b:ident, $keep:literal, [$setup:literal, $($more:tt)*], $n:literal: $($i:literal)*) => {
         ordered!(
             concat!(
-                "{{ .reg .pred p; ", $setup, "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {{{0}", $(",{", $i, "}",)*
-                "}}, {{{a0}, {a1}, {a2}, {a3}}}, {b}, ", $keep, ", 1, 1; }}"
+                "{{ .reg .pred p; ", $setup, "wgmma.mma_async.sync.aligned.m64n", $n, "k32.f32.e4m3.e4m3 {{{0}",
+                $(",{", $i, "}",)* "}}, {{{a0}, {a1}, {a2}, {a3}}}, {b}, ", $keep, ", 1, 1; }}"
             ),
             $direction(reg32) $d[0], $($direction(reg32) $d[$i],)* $($more)* a0 = in(reg32) $a[0], a1 = in(reg32) $a[1],
             a2 = in(reg32) $a[2], a3 = in(reg32) $a[3], b = in(reg64) $b.bits()
@@ -43,6 +43,28 @@ pub unsafe fn product(a: [u32; 4], b: Descriptor) -> [f32; 32] {
 pub unsafe fn add_product(d: &mut [f32; 32], a: [u32; 4], b: Descriptor) {
     // SAFETY: the caller's promise.
     unsafe { product!(inout d, a, b, 1) }
+}
+
+/// Starts an `A B` that is 72 wide, with a step for each part of `a`.
+///
+/// # Safety
+/// Likewise.
+pub unsafe fn product_of_72<const STEPS: usize>(a: [[u32; 4]; STEPS], b: impl Fn(u32) -> Descriptor) -> [f32; 36] {
+    let mut d = [0.0; 36];
+    for (step, a) in (0..STEPS).map(|step| (step, a[step])) {
+        let b = b(step as u32);
+        macro_rules! start {
+            ($direction:ident, $keep:literal) => {
+                product!(
+                    $direction d, a, b, $keep, ["",], 72:
+                    1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35
+                )
+            };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { if step == 0 { start!(out, 0) } else { start!(inout, 1) } }
+    }
+    d
 }
 
 /// Starts to add `A B` to `d`, or with `keep` false to put it in its place.

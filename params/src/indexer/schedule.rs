@@ -147,7 +147,7 @@ impl Splitting {
     pub fn share(self, tiles: &Tiles, ctas: Divisor, short: u32, [total, most]: [u32; 2]) -> u32 {
         let [share, turns] = [total, tiles.count].map(|all| ctas.divide(all + (ctas.value() - 1))[0]);
         let overhead = if share <= short { SHORT_SPLIT_COST } else { SPLIT_COST };
-        let gain = if tiles.is_bound_by_memory { most / 4 + most / 8 } else { 0 };
+        let gain = if tiles.is_bound_by_memory { most / 8 } else { 0 };
         // Whole tiles start at the same keys, which then come from L2.
         let is_faster = share + share / 16 + overhead + gain < turns * most;
         match self {

@@ -48,6 +48,8 @@ pub struct Shape {
     pub arch: Arch,
     /// Its keys.
     pub format: KeyFormat,
+    /// Whether a tile is always one row. Such a kernel has less code to fetch before its first score.
+    pub is_decode: bool,
 }
 
 /// Where things lie in shared memory. The candidates follow the last stage of keys.
@@ -99,12 +101,26 @@ impl Shape {
 
     /// The most rows in a tile: 32 KiB of queries.
     pub const fn rows(self) -> u32 {
-        if self.has_fp8_products() { 4 } else { 2 }
+        match self.is_decode {
+            true => 1,
+            false if self.has_fp8_products() => 4,
+            false => 2,
+        }
+    }
+
+    /// Whether a tile of four rows takes half of each score from 16 more columns of the products.
+    pub const fn has_linear_half(self) -> bool {
+        matches!(self.arch, Arch::Sm90) && self.rows() == 4
     }
 
     /// The warpgroups that score, taking the blocks in turn.
     pub const fn scorers(self) -> u32 {
-        if self.is_ampere() { 1 } else { 2 }
+        match self.format {
+            _ if self.is_ampere() => 1,
+            // Widening keeps two from filling the issue slots, and one row leaves registers for a third.
+            KeyFormat::Fp4 if self.is_decode => 3,
+            _ => 2,
+        }
     }
 
     /// The most stages of keys.
@@ -114,12 +130,12 @@ impl Shape {
 
     /// Stages of scores. They let the scorers go on while a row's candidates are thinned out.
     pub const fn score_stages(self) -> u32 {
-        SELECTORS * blocks_at_once(self.arch)
+        (SELECTORS * blocks_at_once(self.arch)).next_multiple_of(self.scorers())
     }
 
     /// The keys that the selectors of one of a tile's `rows` take at once.
     const fn step(self, rows: u32) -> u32 {
-        self.score_stages() / rows * BLOCK
+        SELECTORS / rows * blocks_at_once(self.arch) * BLOCK
     }
 
     /// A block of keys and then a word of scales for each, up to the alignment of a tile.
@@ -135,7 +151,7 @@ impl Shape {
 
     /// Its shared memory.
     pub const fn shared_plan(self) -> SharedPlan {
-        let scores = 32 * 1024;
+        let scores = 32 * 1024 + if self.has_linear_half() { 16 * DIM } else { 0 };
         let histograms = scores + self.score_stages() * self.rows() * Self::SCORE_ROW_BYTES;
         let weights = histograms + SELECTORS * HISTOGRAM_BYTES;
         let exchanges = weights + self.rows() * HEADS * 4;
@@ -153,7 +169,8 @@ impl Shape {
         let least_stages = if self.has_fp8_products() { 4 } else { stages(34 * 1024 * self.scorers()) };
         let mut rows = tokens.clamp(1, self.rows()).next_power_of_two();
         loop {
-            let [wanted, least] = SPARE.map(|spare| (topk + spare.max(self.step(rows) + BLOCK)).next_multiple_of(4));
+            let [wanted, least] =
+                SPARE.map(|spare| (topk + spare.max(self.step(rows) + BLOCK / 2)).next_multiple_of(4));
             let capacity = wanted.min((room - least_stages * self.stage_bytes()) / (8 * rows) / 4 * 4);
             if capacity >= least {
                 return Sizes { rows: Divisor::new(rows), stages: stages(room - 8 * rows * capacity), capacity };
@@ -193,14 +210,12 @@ impl MergePlan {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::table::{self, Family};
 
     #[test]
     fn every_topk_fits_every_kernel() {
-        for (arch, format) in Arch::ALL
-            .into_iter()
-            .flat_map(|arch| [KeyFormat::Bf16, KeyFormat::Fp8, KeyFormat::Fp4].map(|it| (arch, it)))
-        {
-            let shape = Shape { arch, format };
+        for variant in Arch::ALL.into_iter().flat_map(table::variants) {
+            let Family::IndexTopk(shape) = variant.family else { continue };
             for (tokens, topk) in (0..6).flat_map(|tokens| (1..=MAX_TOPK).map(move |topk| (tokens, topk))) {
                 let Sizes { rows, stages, capacity } = shape.sizes(tokens, topk);
                 let end = shape.shared_plan().keys + stages * shape.stage_bytes() + 8 * rows.value() * capacity;

@@ -60,7 +60,11 @@ const fn decode(dim: u32, rows: u32, keys: u32, stages: u32, source: Source) -> 
 }
 
 const fn index_topk(arch: Arch, format: KeyFormat) -> Family {
-    Family::IndexTopk(indexer::Shape { arch, format })
+    Family::IndexTopk(indexer::Shape { arch, format, is_decode: false })
+}
+
+const fn index_decode(format: KeyFormat) -> Family {
+    Family::IndexTopk(indexer::Shape { arch: Arch::Sm90, format, is_decode: true })
 }
 
 const SM80: &[Family] = &[
@@ -158,6 +162,8 @@ const SM90: &[Family] = &[
     index_topk(Arch::Sm90, KeyFormat::Bf16),
     index_topk(Arch::Sm90, KeyFormat::Fp8),
     index_topk(Arch::Sm90, KeyFormat::Fp4),
+    index_decode(KeyFormat::Fp8),
+    index_decode(KeyFormat::Fp4),
     Family::IndexMerge(Arch::Sm90),
 ];
 

@@ -39,7 +39,7 @@ impl fmt::Display for Variant {
             f.write_str("_v41")?;
         }
         if let Family::IndexTopk(shape) = self.family {
-            f.write_str(shape.format.suffix())?;
+            write!(f, "{}{}", shape.format.suffix(), if shape.is_decode { "_decode" } else { "" })?;
         }
         self.family.blackwell().map_or(Ok(()), |(_, form)| write!(f, "{form}"))
     }

@@ -135,7 +135,8 @@ fn each_is_run(target: &Target) -> Outcome {
     if is_new(entries.operation(&[9]).arch(arch).plan(device)) {
         checks.push(Box::new(move || compress::check(target, &entries)));
     }
-    for case in index_topk::FORMATS.map(|(_, format)| IndexCase::paged(format, &[(2, 1200)], 64, 20).splits(2)) {
+    let of_format = |format| [2, 1].map(|queries| IndexCase::paged(format, &[(queries, 1200)], 64, 20).splits(2));
+    for case in index_topk::FORMATS.into_iter().flat_map(|(_, format)| of_format(format)) {
         if is_new(case.index.arch(arch).plan(device)) {
             checks.push(Box::new(move || index_topk::check(target, &case).map(drop)));
         }

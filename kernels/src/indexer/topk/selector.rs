@@ -18,7 +18,8 @@ use crate::ptx::{cta, global, grid, pdl, shared, warp};
 /// The whole role.
 pub fn run(args: &IndexArgs) {
     let (pipelines, sizes, base) = (Pipelines::new(args), args.sizes, shared::base());
-    let ([warp, row], [warps, _]) = (sizes.rows.divide(warp::index() - LOADERS), sizes.rows.divide(SELECTORS));
+    let per_row = |count: u32| if SHAPE.is_decode { [count, 0] } else { sizes.rows.divide(count) };
+    let ([warp, row], [warps, _]) = (per_row(warp::index() - LOADERS), per_row(SELECTORS));
     let team = Team::new(TEAMS.nth(1 + row), base + PLAN.exchanges + (1 + row) * EXCHANGE_BYTES, warp, warps);
     let buffer = base + PLAN.keys + sizes.stages * SHAPE.stage_bytes() + 8 * row * sizes.capacity;
     let histogram = base + PLAN.histograms + row * warps * HISTOGRAM_BYTES;

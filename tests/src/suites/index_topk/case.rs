@@ -1,6 +1,6 @@
 //! A call of the indexer with its inputs, and the check of its lists.
 
-use fmha::Operand::{CuSeqlensQ, K, KvLens, NewK, Out, PageTable, Q, QScale, Slots, Weights};
+use fmha::Operand::{self, CuSeqlensQ, K, KvLens, NewK, Out, PageTable, Q, QScale, Slots, Weights};
 use fmha::{Append, DType, Format, IndexTopk, Keys, Queries, Tensors, bf16, reference};
 use rand::RngExt;
 use rand::seq::SliceRandom;
@@ -24,9 +24,11 @@ pub enum Scores {
     Spread,
     /// A third of the keys hold a NaN, and a third of the pages lie outside the pool.
     Broken,
-    /// One channel has nearly all of every product, beside which Hopper's FP8 products cut the others short. In every
-    /// second query one head has nearly all of the score too, by its weight or else by its size.
+    /// One channel has nearly all of every product, beside which Hopper's FP8 products cut the others short. In queries 0
+    /// and 2 of every eight, one head has nearly all of the score too: by its weight, and by its size.
     Dominated,
+    /// From small whole numbers, which nothing rounds. Many different keys tie.
+    Whole,
 }
 
 #[derive(Debug, Clone)]
@@ -120,17 +122,22 @@ impl IndexCase {
         Ok(image)
     }
 
+    fn normal(&self, operand: Operand, place: [usize; 3], len: usize) -> Vec<f32> {
+        let values = Data::Normal.row(self.seed, operand, place, len);
+        if self.scores == Scores::Whole { values.into_iter().map(f32::round).collect() } else { values }
+    }
+
     fn set_query(&self, image: &mut Image, place: &[usize], [sequence, query]: [usize; 2]) {
         let heads = self.index.heads;
-        let normal = |operand| Data::Normal.row(self.seed, operand, [sequence, query, 0], heads);
+        let normal = |operand| self.normal(operand, [sequence, query, 0], heads);
         let mut weights = normal(Weights);
         for (head, weight) in weights.iter_mut().enumerate() {
-            let mut q = Data::Normal.row(self.seed, Q, [sequence, query, head], DIM);
+            let mut q = self.normal(Q, [sequence, query, head], DIM);
             match self.scores {
                 Scores::Rising => (q[0], *weight) = (16.0, weight.abs()),
                 Scores::Dominated => {
                     q[0] = 64.0;
-                    match query % 4 {
+                    match query % 8 {
                         _ if head == (37 * query + sequence) % heads => {}
                         0 => *weight /= 4096.0,
                         2 => q.iter_mut().for_each(|value| *value /= 4096.0),
@@ -149,7 +156,7 @@ impl IndexCase {
 
     fn key(&self, sequence: usize, j: usize) -> Vec<f32> {
         let token = if self.scores == Scores::Tied { j % KINDS } else { j };
-        let (mut key, mut rng) = (Data::Normal.row(self.seed, K, [sequence, token, 0], DIM), rng((self.seed, j)));
+        let (mut key, mut rng) = (self.normal(K, [sequence, token, 0], DIM), rng((self.seed, j)));
         match self.scores {
             Scores::Rising => key[0] = 2.0 + j as f32 / 8.0,
             Scores::Dominated => key[0] = 32.0,
@@ -199,7 +206,9 @@ pub fn check(target: &Target, case: &IndexCase) -> Outcome<Vec<i32>> {
 }
 
 pub fn judge(case: &IndexCase, image: &Image, found: &[i32]) -> Outcome {
-    let comparison = reference::index_topk(&case.index, image.inputs())?.compare(found)?;
+    let ranking = reference::index_topk(&case.index, image.inputs())?;
+    ensure!(case.scores != Scores::Whole || ranking.best == found, "the lists are not exactly those of f64");
+    let comparison = ranking.compare(found)?;
     if let Some((token, why)) = comparison.fault {
         return Err(format!("the list of token {token} is wrong: {why}").into());
     }

@@ -26,7 +26,8 @@ pub fn register(suite: &mut Suite) {
             ),
             ("spread", paged(&[(1, 1200)], 150).heads(8).scores(Scores::Spread)),
             ("broken", IndexCase::paged(format, &[(1, 1200), (1, 500)], 16, 100).heads(8).scores(Scores::Broken)),
-            ("dominated", IndexCase::new(format, &[(3, 3000)], 1, 64, 1100).scores(Scores::Dominated)),
+            ("dominated", IndexCase::new(format, &[(7, 2500)], 1, 64, 1000).scores(Scores::Dominated)),
+            ("whole_numbers", paged(&[(4, 2000)], 250).scores(Scores::Whole)),
         ];
         for (name, case) in cases {
             suite.test(&format!("{prefix}_{name}"), move |target| check(target, &case).map(drop));
@@ -72,7 +73,7 @@ fn random(draw: &mut Draw, target: &Target) -> IndexCase {
     };
     let lengths: Vec<_> = (0..batch).map(sequence).collect();
     let (page_size, topk) = (draw.pick(&[64, 0, 1, 3, 7, 12, 16, 256]), draw.magnitude(2048));
-    let scores = draw.pick(&[Normal, Normal, Rising, Tied, Spread, Broken, Dominated]);
+    let scores = draw.pick(&[Normal, Normal, Rising, Tied, Spread, Broken, Dominated, Whole]);
     let case = IndexCase::new(format, &lengths, ratio, page_size, topk).heads(draw.magnitude(64)).scores(scores);
     let case = if is_ragged { case.padded([draw.number(0..=5), draw.number(0..=5)]) } else { case };
     let index = case.index.weights_dtype(draw.pick(&[DType::F32, DType::Bf16])).q_scale(draw.one_in(2));

@@ -14,7 +14,8 @@ use crate::ptx::{copy, shared, warp};
 const DATA_BYTES: u32 = FORMAT.data_bytes();
 /// The warps that take turns. They are no more than the stages, so one that gets a stage back knows that the same scorers
 /// have given back the round before of its next one.
-const WARPS: u32 = if SHAPE.has_fp8_products() { LOADERS } else { SHAPE.scorers() };
+const WARPS: u32 =
+    if SHAPE.has_fp8_products() && LOADERS.is_multiple_of(SHAPE.scorers()) { LOADERS } else { SHAPE.scorers() };
 
 /// A warp's turns, which go on from tile to tile.
 pub struct Turns {

@@ -18,9 +18,7 @@ impl Blocks {
     pub fn new(pipelines: Pipelines, warpgroup: u32) -> Self {
         let (keys, scores) = (pipelines.keys.consumer(), pipelines.scores.producer());
         let mut blocks = Self { keys, scores, left: -(warpgroup as i32) };
-        if warpgroup > 0 {
-            blocks.skip();
-        }
+        (1..WARPGROUPS).filter(|&earlier| earlier <= warpgroup).for_each(|_| blocks.skip());
         blocks
     }
 
@@ -36,10 +34,7 @@ impl Blocks {
             score(self.keys.wait(), scores);
             warp::sync();
             scored.arrive_if(thread.lane() == 0);
-            if WARPGROUPS > 1 {
-                self.skip();
-            }
-            self.left -= WARPGROUPS as i32;
+            self.pass_turn();
             warp::sync();
         }
     }
@@ -67,8 +62,7 @@ impl Blocks {
         while self.left > 0 {
             let (scores, scored) = self.scores.acquire();
             let rest = multiply(loaded, scores);
-            self.skip();
-            self.left -= WARPGROUPS as i32;
+            self.pass_turn();
             loaded = if self.left > 0 { next(&mut self.keys) } else { Loaded::default() };
             finish(rest);
             warp::sync();
@@ -77,7 +71,12 @@ impl Blocks {
         }
     }
 
-    /// Leaves a block to the other warpgroup.
+    fn pass_turn(&mut self) {
+        (1..WARPGROUPS).for_each(|_| self.skip());
+        self.left -= WARPGROUPS as i32;
+    }
+
+    /// Leaves a block to another warpgroup.
     fn skip(&mut self) {
         let _ = self.keys.take_unawaited();
         self.scores.skip();

@@ -86,6 +86,14 @@ impl Keys {
         self.groups[index].widen(self.words.get(index).copied().unwrap_or_default())
     }
 
+    /// The [`fragments`](Self::fragments) of a `half`, complete before the product that reads them starts.
+    #[cfg(arch = "sm90")]
+    pub fn pinned_fragments<const N: usize>(&self, half: usize) -> [[u32; 4]; N] {
+        let mut fragments = self.fragments(half);
+        fragments.iter_mut().for_each(crate::ptx::pin);
+        fragments
+    }
+
     /// A `half` of the keys as the left operand of `N` steps of 32 bytes: in bf16 if they are stored so, and else e4m3.
     #[cfg(not(arch = "sm100"))]
     pub fn fragments<const N: usize>(&self, half: usize) -> [[u32; 4]; N] {

@@ -9,8 +9,6 @@ mod blocks;
 mod by_warp;
 mod fp4;
 mod keys;
-#[cfg(arch = "sm90")]
-mod precision;
 mod queries;
 #[cfg(arch = "sm100")]
 mod sm100;
@@ -43,7 +41,7 @@ pub fn set_up(meeting: impl FnOnce()) {
 
 /// The whole role.
 pub fn run(args: &IndexArgs) {
-    let (pipelines, warpgroup) = (Pipelines::new(args), warp::index() / 4 % SHAPE.scorers());
+    let (pipelines, warpgroup) = (Pipelines::new(args), (warp::index() / 4 - 2) % SHAPE.scorers());
     let (mut works, mut blocks) = (pipelines.works.consumer(), Blocks::new(pipelines, warpgroup));
     let mut products = Products::new(warpgroup);
     pdl::wait();
@@ -53,19 +51,8 @@ pub fn run(args: &IndexArgs) {
             return products.finish();
         }
         if !work.blocks.is_empty() {
-            #[cfg_attr(not(arch = "sm90"), expect(unused_variables, reason = "only Hopper has such rows"))]
-            let coarse_rows = queries::load(args, &work);
             blocks.add(work.blocks.len());
-            cfg_select! {
-                arch = "sm80" => products.score(&mut blocks, work.rows),
-                _ => match work.rows {
-                    #[cfg(arch = "sm90")]
-                    rows if coarse_rows != 0 => products.score_each_row(&mut blocks, rows, coarse_rows, args.heads),
-                    1 => products.score::<1>(&mut blocks),
-                    3.. if SHAPE.rows() == 4 => products.score::<4>(&mut blocks),
-                    _ => products.score::<2>(&mut blocks),
-                },
-            }
+            products.score(args, &work, &mut blocks);
         }
     }
 }

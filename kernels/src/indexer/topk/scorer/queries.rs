@@ -16,12 +16,14 @@ use crate::ptx::{Register, cta, global, shared};
 pub const STEPS: usize = if SHAPE.has_fp8_products() { 4 } else { 8 };
 
 /// A [`column`] of the products in each row. Two e4m3 codes pass for one element.
-pub type Queries = Tile<{ SHAPE.rows() * HEADS }, { 16 * STEPS as u32 }>;
+pub type Queries = Tile<{ PLAN.scores / (32 * STEPS as u32) }, { 16 * STEPS as u32 }>;
 
 /// The 16-byte chunks of a head in global memory.
 const CHUNKS: u32 = if matches!(FORMAT, KeyFormat::Bf16) { DIM / 8 } else { DIM / 16 };
-/// The heads that the scorers copy at once.
-const HEADS_AT_ONCE: u32 = SCORER_THREADS / CHUNKS;
+/// The scorers that copy. The heads do not divide among three warpgroups.
+pub const COPIERS: u32 = if SHAPE.scorers() == 3 { 256 } else { SCORER_THREADS };
+/// The heads that they copy at once.
+const HEADS_AT_ONCE: u32 = COPIERS / CHUNKS;
 /// The chunks of a row that a thread copies.
 const EACH: usize = (HEADS / HEADS_AT_ONCE) as usize;
 /// The rows whose loads overlap. Ampere converts each, which takes too much code for more than one.
@@ -41,60 +43,84 @@ pub fn column(are_interleaved: bool, row: u32, head: u32) -> u32 {
     }
 }
 
-/// All scorers replace the last tile's. Heads and rows that do not exist are zeros.
-///
-/// Returns a bit for each row that FP8 products are too coarse for.
-pub fn load(args: &IndexArgs, work: &Work) -> u32 {
-    let mut thread = cta::thread() % SCORER_THREADS;
-    // Or all that follows from it would keep a register while the blocks are scored.
-    thread.pin();
-    let (chunk, head) = (thread % CHUNKS, |i: u32| thread / CHUNKS + i * HEADS_AT_ONCE);
-    // The lanes that copy the same heads take the weight of one each.
-    let (own_row, own_head) = (chunk / EACH as u32, head(chunk % EACH as u32));
-    let (factors, mut first) = (load_factors(args, work, own_row, own_head), 0);
-    let (weight, coarse_rows, are_interleaved) = loop {
-        let start = args.q.at(work.sequence, work.token + first, head(0));
-        let chunks: [[_; EACH]; ROWS_AT_ONCE] = from_fn(|row| {
-            from_fn(|i| {
-                let exists = (first + (row as u32) < work.rows) & (head(i as u32) < args.heads);
-                let start = Rows { address: start, ..args.q }.at(0, row as u32, i as u32 * HEADS_AT_ONCE);
-                // SAFETY: `q` has every head of the tile's rows.
-                unsafe { load_chunk(exists, start, chunk) }
-            })
-        });
+/// All scorers replace the last tile's.
+pub fn replace(args: &IndexArgs, work: &Work, are_interleaved: bool) {
+    let mut first = 0;
+    loop {
+        let part = Part::load(args, work, first);
         // The loads are on their way while the other scorers end the last tile.
-        let weight = weight(factors);
-        let coarse_rows = meet(work, &chunks, weight);
-        let are_interleaved = SHAPE.rows() == 4 && work.rows > 2 && coarse_rows == 0;
-        for (row, i) in (0..ROWS_AT_ONCE * EACH).map(|index| (index / EACH, index % EACH)) {
-            store_chunk(column(are_interleaved, first + row as u32, head(i as u32)), chunk, chunks[row][i]);
-        }
+        SCORERS.sync();
+        part.store(are_interleaved);
         first += ROWS_AT_ONCE as u32;
         if ROWS_AT_ONCE as u32 == SHAPE.rows() || first >= work.rows {
-            break (weight, coarse_rows, are_interleaved);
+            return publish();
         }
-    };
-    let address = shared::base() + PLAN.weights + 4 * column(are_interleaved, own_row, own_head);
-    shared::store_if(own_row < SHAPE.rows(), address, weight.to_bits());
+    }
+}
+
+/// All scorers wait until what they have stored can be multiplied.
+pub fn publish() {
     #[cfg(not(arch = "sm80"))]
     shared::fence_for_async();
     SCORERS.sync();
-    coarse_rows
 }
 
-/// Waits for the other scorers, and on Hopper learns from them which rows are coarse.
-#[cfg_attr(not(arch = "sm90"), expect(unused_variables, reason = "other products keep all the bits that matter"))]
-fn meet(work: &Work, chunks: &[[[u32; 4]; EACH]; ROWS_AT_ONCE], weight: f32) -> u32 {
-    #[cfg(arch = "sm90")]
-    if SHAPE.has_fp8_products() {
-        return super::precision::coarse_rows(work, &from_fn(|row| from_fn(|i| chunks[row % ROWS_AT_ONCE][i])), weight);
+/// A scorer's part of some rows. Heads and rows that do not exist are zeros.
+pub struct Part {
+    /// Its number among the scorers.
+    pub thread: u32,
+    first_row: u32,
+    /// The same chunk of some heads of each row.
+    pub chunks: [[[u32; 4]; EACH]; ROWS_AT_ONCE],
+    /// The lanes that copy the same heads have the weight of one each, in their order.
+    pub weight: f32,
+}
+
+impl Part {
+    pub fn load(args: &IndexArgs, work: &Work, first_row: u32) -> Self {
+        let mut thread = (cta::thread() - 256) % SCORER_THREADS;
+        // Or all that follows from it would keep a register while the blocks are scored.
+        thread.pin();
+        let (factors, first_head) = (load_factors(args, work, weighed(thread)), thread / CHUNKS);
+        let heads = Rows { address: args.q.at(work.sequence, work.token + first_row, first_head), ..args.q };
+        let chunk = |row: u32, head: u32| {
+            let exists = (first_row + row < work.rows) & (first_head + head < args.heads);
+            // SAFETY: `q` has every head of the tile's rows.
+            unsafe { load_chunk(exists, heads.at(0, row, head), thread % CHUNKS) }
+        };
+        let chunks = from_fn(|row| from_fn(|i| chunk(row as u32, i as u32 * HEADS_AT_ONCE)));
+        Self { thread, first_row, chunks, weight: weight(factors) }
     }
-    SCORERS.sync();
-    0
+
+    pub fn store(&self, are_interleaved: bool) {
+        if COPIERS < SCORER_THREADS && self.thread >= COPIERS {
+            return;
+        }
+        for (row, i) in (0..ROWS_AT_ONCE * EACH).map(|index| (index / EACH, index % EACH)) {
+            let head = self.thread / CHUNKS + i as u32 * HEADS_AT_ONCE;
+            let column = column(are_interleaved, self.first_row + row as u32, head);
+            let skipped = if SHAPE.has_linear_half() && are_interleaved { skipped(column) } else { 0 };
+            store_chunk(column + skipped, self.thread % CHUNKS, self.chunks[row][i]);
+        }
+        let [row, head] = weighed(self.thread);
+        let address = shared::base() + PLAN.weights + 4 * column(are_interleaved, row, head);
+        shared::store_if(row < SHAPE.rows(), address, self.weight.to_bits());
+    }
+}
+
+/// The columns of Hopper's linear half that lie before an interleaved `column`: eight after the first product's heads, and
+/// eight after the third's.
+pub fn skipped(column: u32) -> u32 {
+    (column / HEADS).div_ceil(2) * 8
+}
+
+/// The row and the head whose weight a scorer has.
+fn weighed(thread: u32) -> [u32; 2] {
+    [thread % CHUNKS / EACH as u32, thread / CHUNKS + thread % EACH as u32 * HEADS_AT_ONCE]
 }
 
 /// A head's weight in bf16 and in `f32`, of which one is 0, and its scale.
-fn load_factors(args: &IndexArgs, work: &Work, row: u32, head: u32) -> [u32; 3] {
+fn load_factors(args: &IndexArgs, work: &Work, [row, head]: [u32; 2]) -> [u32; 3] {
     let exists = (row < work.rows) & (head < args.heads);
     let [weight, scale] = [args.weights, args.q_scale].map(|rows| rows.at(work.sequence, work.token + row, head));
     // SAFETY: both tensors have every head of the tile's rows.

@@ -6,7 +6,7 @@
 use core::array::from_fn;
 
 use fmha_params::attention::sm100::{COLUMNS, Form};
-use fmha_params::indexer::{HEADS, KeyFormat};
+use fmha_params::indexer::{HEADS, IndexArgs, KeyFormat, Work};
 use fmha_params::pipeline::layout::ROW_BYTES;
 
 use super::blocks::{self, Blocks};
@@ -65,7 +65,16 @@ impl Products {
     }
 
     /// Scores a tile's blocks.
-    pub fn score<const ROWS: usize>(&mut self, blocks: &mut Blocks) {
+    pub fn score(&mut self, args: &IndexArgs, work: &Work, blocks: &mut Blocks) {
+        queries::replace(args, work, SHAPE.rows() == 4 && work.rows > 2);
+        match work.rows {
+            1 => self.score_rows::<1>(blocks),
+            3.. if SHAPE.rows() == 4 => self.score_rows::<4>(blocks),
+            _ => self.score_rows::<2>(blocks),
+        }
+    }
+
+    fn score_rows<const ROWS: usize>(&mut self, blocks: &mut Blocks) {
         let thread = Thread::this();
         let weights: [_; ROWS] = from_fn(|row| Weights::load(thread, row as u32));
         let (own_lanes, at_once) = (self.result.down(warp::index() % 4 * 32), ROWS.min(ROWS_AT_ONCE));

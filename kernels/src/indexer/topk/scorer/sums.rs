@@ -14,7 +14,7 @@ pub fn weights(thread: Thread, first: u32) -> [f32; 2] {
 
 /// Those of all a row's heads.
 #[cfg(not(arch = "sm80"))]
-pub struct Weights([[f32; 2]; 8]);
+pub struct Weights(pub [[f32; 2]; 8]);
 
 #[cfg(not(arch = "sm80"))]
 impl Weights {
@@ -41,6 +41,13 @@ impl Sums {
             self.0[i / 2] = math::fma(rectify(products[i]), weights[i % 2], self.0[i / 2]);
         }
     }
+
+    /// Makes the assembler finish them here. It would move later products ahead of them, on more registers than there are,
+    /// but it moves none past a store. A score must later overwrite the word at `address`.
+    #[cfg(not(arch = "sm80"))]
+    pub fn finish_here(self, address: u32) {
+        shared::store_if(true, address, (self.0[0] + self.0[1]).to_bits());
+    }
 }
 
 /// Ends a row. The quad adds up both `halves`, so that each lane has the score of its own key, whose `scale` it brings.
@@ -55,7 +62,8 @@ pub fn store(thread: Thread, scores: ScoreBlock, row: u32, halves: [Sums; 2], sc
     store_score(scores.score(row, thread.own_key()), sum, scale);
 }
 
-fn store_score(address: u32, sum: f32, scale: f32) {
+/// Stores a key's `sum` under its `scale`, as an integer of the same order.
+pub fn store_score(address: u32, sum: f32, scale: f32) {
     // Adding 0 turns -0 into 0, with which it ties. NaN counts as minus infinity.
     let bits = math::fma(sum, scale, 0.0).max(f32::NEG_INFINITY).to_bits();
     shared::store_if(true, address, bits ^ ((bits as i32 >> 31) as u32 | 1 << 31));
@@ -63,8 +71,8 @@ fn store_score(address: u32, sum: f32, scale: f32) {
 
 /// Ends the products of a block with a tile of `ROWS`, one for every 64 columns of the queries.
 ///
-/// Four rows are [interleaved](super::queries::column), so each lane of a quad has a row of its own, and needs no
-/// shuffle. It adds the same pairs as [`store`], so a row's scores do not depend on the size of its tile.
+/// Blackwell's four rows are [interleaved](super::queries::column), so each lane of a quad has a row of its own, and needs
+/// no shuffle. It adds the same pairs as [`store`], so a row's scores do not depend on the size of its tile.
 #[cfg(not(arch = "sm80"))]
 pub struct Totals<const ROWS: usize> {
     thread: Thread,
@@ -89,10 +97,9 @@ impl<const ROWS: usize> Totals<ROWS> {
         }
     }
 
-    /// Makes the assembler finish `sums` here. It would move later products ahead of them, on more registers than there
-    /// are, but it moves none past a store. The last product overwrites it.
-    pub fn finish_here(&self, Sums([a, b]): Sums) {
-        shared::store_if(true, self.last_score(), (a + b).to_bits());
+    /// [`Sums::finish_here`].
+    pub fn finish_here(&self, sums: Sums) {
+        sums.finish_here(self.last_score());
     }
 
     /// Takes the sums of both `halves` with product number `product`.

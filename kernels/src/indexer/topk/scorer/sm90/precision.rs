@@ -8,22 +8,30 @@ use core::array::from_fn;
 
 use fmha_params::indexer::Work;
 
-use crate::indexer::topk::pipelines::{HEAD_SIZES, SCORERS};
-use crate::ptx::{cta, math, shared, warp};
+use crate::indexer::topk::pipelines::{HEAD_SIZES, SCORERS, SHAPE};
+use crate::indexer::topk::scorer::queries::{COPIERS, Part};
+use crate::ptx::{math, shared, warp};
 
 /// A row needs more than so many heads in effect, which is `(Σ size)² / Σ size²`.
 const FEW_HEADS: f32 = 12.0;
+/// Rounding must not lift that many equal heads over the limit.
+const MARGIN: f32 = 0.01;
 const MAGNITUDES: u32 = 0x7F7F_7F7F;
 
-/// A bit for each row that needs wider products. All scorers meet in it.
-///
-/// Eight lanes have the `chunks` of two heads of each row, and each has the `weight` of one of those, in their order.
-pub fn coarse_rows(work: &Work, chunks: &[[[u32; 4]; 2]; 4], weight: f32) -> u32 {
-    let thread = cta::thread() % 256;
+/// What the sizes of a tile's heads show. A size is a weight times the head's largest channel.
+pub struct Sizes {
+    /// A bit for each row that needs wider products.
+    pub coarse_rows: u32,
+    /// Their sum over a row. Each lane of a quad has one.
+    pub sum: f32,
+}
+
+/// All scorers meet in it. Eight lanes have two heads of each row.
+pub fn measure(work: &Work, &Part { thread, chunks, weight, .. }: &Part) -> Sizes {
     let mut pair = 0;
-    for row in 0..4 {
+    for row in 0..SHAPE.rows() {
         if row < work.rows {
-            let codes = largest_codes(chunks[row as usize]);
+            let codes = largest_codes(from_fn(|i| chunks[row as usize][i]));
             pair = if thread % 8 / 2 == row { codes } else { pair };
         }
     }
@@ -32,13 +40,13 @@ pub fn coarse_rows(work: &Work, chunks: &[[[u32; 4]; 2]; 4], weight: f32) -> u32
     let size = weight.abs() * (largest * f32::from_bits((127 + 120) << 23));
     let of_warp = [size, size * size].map(|value| sum_over(value, [1, 8, 16]).to_bits());
     let place = shared::base() + HEAD_SIZES + 32 * (thread / 32) + 4 * (thread % 32);
-    shared::store_words_if(thread % 32 & !6 == 0, place, of_warp);
+    shared::store_words_if((thread % 32 & !6 == 0) & (thread < COPIERS), place, of_warp);
     SCORERS.sync();
     let of_warps = shared::load_words(shared::base() + HEAD_SIZES + 8 * (thread % 32));
     let [sum, squares] = of_warps.map(|bits| sum_over(f32::from_bits(bits), [4, 8, 16]));
     // Squares that leave the range of `f32` fail this test.
-    let is_spread = sum * sum > math::fma(squares, FEW_HEADS + 0.01, f32::MIN_POSITIVE);
-    warp::ballot(!is_spread & (sum != 0.0)) % 16
+    let is_spread = sum * sum > math::fma(squares, FEW_HEADS + MARGIN, f32::MIN_POSITIVE);
+    Sizes { coarse_rows: warp::ballot(!is_spread & (sum != 0.0)) % 16, sum }
 }
 
 /// In bytes 1 and 3, the largest magnitude among the codes of each of two heads.

@@ -2,20 +2,28 @@
 //!
 //! With only the queries read from shared memory, a product takes half of its bandwidth. Each is summed under the next,
 //! and the other warpgroup's products fill the gap between two blocks.
+//!
+//! This loop takes one or two rows. [`four_rows`], [`coarse`] rows and [`fp4_decode`] have their own.
+
+mod coarse;
+mod four_rows;
+mod fp4_decode;
+mod linear;
+mod precision;
 
 use core::array::from_fn;
 
-use fmha_params::indexer::HEADS;
+use fmha_params::indexer::{HEADS, IndexArgs, Work};
 use fmha_params::pipeline::layout::ROW_BYTES;
 
-use super::blocks::{self, Blocks};
-use super::by_warp::Halves;
+use super::blocks::Blocks;
 use super::keys::{Keys, Stored};
-use super::queries::{self, STEPS};
-use super::sums::{self, Sums, Totals, Weights};
+use super::queries::{self, Part, STEPS};
+use super::sums::{Sums, Totals, Weights};
 use crate::indexer::topk::pipelines::{SHAPE, ScoreBlock, Thread};
 use crate::ptx::wgmma::{self, Accumulator};
 use crate::ptx::{pin, wgmma_e4m3};
+use precision::Sizes;
 
 /// They have no state.
 pub struct Products;
@@ -32,48 +40,45 @@ impl Products {
     pub fn finish(self) {}
 
     /// Scores a tile's blocks.
-    pub fn score<const ROWS: usize>(&mut self, blocks: &mut Blocks) {
-        let thread = Thread::this();
-        let weights: [_; ROWS] = from_fn(|row| Weights::load(thread, row as u32));
-        blocks.each_ahead(
-            thread,
-            |block| Stored::load(block, thread, ROWS == 4),
-            |stored, scores| multiply(&weights, &Keys::new(stored), thread, scores),
-            |(mut totals, upper, mut products)| {
-                pin(&mut products);
-                totals.add(ROWS - 1, [upper, weights[ROWS - 1].sums(products)]);
-            },
-        );
-    }
-
-    /// The same for a tile with [`coarse_rows`](super::precision::coarse_rows), which are scored by warp. The others get the
-    /// scores that they would in any tile.
-    pub fn score_each_row(&mut self, blocks: &mut Blocks, rows: u32, coarse_rows: u32, heads: u32) {
-        let thread = Thread::this();
-        blocks.each(thread, |block, scores| {
-            let keys = Keys::new(Stored::load(block.buffer, thread, false));
-            let (halves, scale) = (Halves::new(&keys), keys.scales.own(thread));
-            let mut codes = [0, 1].map(|half| keys.fragments::<STEPS>(half));
-            codes.as_flattened_mut().iter_mut().for_each(pin);
-            blocks::release(block, thread);
-            for row in 0..rows {
-                let is_coarse = coarse_rows >> row & 1 == 1;
-                let sums = if is_coarse { halves.sums(thread, row, heads) } else { one_row(codes, thread, row) };
-                sums::store(thread, scores, row, sums, scale);
+    pub fn score(&mut self, args: &IndexArgs, work: &Work, blocks: &mut Blocks) {
+        if SHAPE.has_fp8_products() {
+            let part = Part::load(args, work, 0);
+            let Sizes { coarse_rows, sum } = precision::measure(work, &part);
+            let (has_four_rows, of_digits) =
+                (SHAPE.rows() == 4 && work.rows > 2 && coarse_rows == 0, linear::weight(sum));
+            part.store(has_four_rows);
+            if has_four_rows {
+                linear::store_digits(part.thread, of_digits);
+                queries::publish();
+                return four_rows::score(blocks, of_digits);
             }
-        });
+            queries::publish();
+            if coarse_rows != 0 {
+                return coarse::score(blocks, work.rows, coarse_rows, args.heads);
+            }
+        } else {
+            queries::replace(args, work, false);
+        }
+        match work.rows {
+            _ if SHAPE.scorers() == 3 => fp4_decode::score(blocks),
+            2.. if !SHAPE.is_decode => score_rows::<2>(blocks),
+            _ => score_rows::<1>(blocks),
+        }
     }
 }
 
-/// The sums of both `halves` of the keys with one `row`.
-fn one_row(halves: [[[u32; 4]; STEPS]; 2], thread: Thread, row: u32) -> [Sums; 2] {
-    halves.map(|half| {
-        // SAFETY: the product is read only after the wait, and nothing writes the keys' registers.
-        let mut products = unsafe { start(half, row as usize) };
-        wgmma::wait::<0>();
-        pin(&mut products);
-        Weights::load(thread, row).sums(products)
-    })
+fn score_rows<const ROWS: usize>(blocks: &mut Blocks) {
+    let thread = Thread::this();
+    let weights: [_; ROWS] = from_fn(|row| Weights::load(thread, row as u32));
+    blocks.each_ahead(
+        thread,
+        |block| Stored::load(block, thread, false),
+        |stored, scores| multiply(&weights, &Keys::new(stored), thread, scores),
+        |(mut totals, upper, mut products)| {
+            pin(&mut products);
+            totals.add(ROWS - 1, [upper, weights[ROWS - 1].sums(products)]);
+        },
+    );
 }
 
 /// Returns what is left to do: the totals, the sums of the last row's upper half, and the product of its lower half.
@@ -87,8 +92,7 @@ fn multiply<const ROWS: usize>(
     // SAFETY: each product is read only after its wait, and nothing writes the keys' registers.
     let start = |keys, row| unsafe { start(keys, row) };
     let first = |half| {
-        let mut fragments = keys.fragments::<STEPS>(half);
-        fragments.iter_mut().for_each(pin);
+        let fragments = keys.pinned_fragments(half);
         (fragments, start(fragments, 0))
     };
     let ((upper, upper_product), (lower, lower_product)) = (first(0), first(1));
