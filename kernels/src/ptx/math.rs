@@ -148,6 +148,13 @@ pub fn abs_pair(pair: u32) -> u32 {
     pure!(reg32: concat!("abs.", env!("FMHA_ELEMENT"), "x2 {}, {};"), in(reg32) pair)
 }
 
+/// `a + b` in the lanes with `condition`, and `a` in the others. The compiler would select and then add.
+pub fn add_if(condition: bool, mut a: f32, b: f32) -> f32 {
+    // SAFETY: it reads and writes registers only.
+    unsafe { only_if!(condition, "add.f32 {1}, {1}, {2};", inout(reg32) a, in(reg32) b) };
+    a
+}
+
 /// `|a| * b + c`, in one instruction. The compiler would clear the sign in another.
 pub fn fma_of_size(a: f32, b: f32, c: f32) -> f32 {
     pure!(reg32: "{{ .reg .f32 size; abs.f32 size, {1}; fma.rn.f32 {0}, size, {2}, {3}; }}", in(reg32) a, in(reg32) b, in(reg32) c)

@@ -14,7 +14,10 @@ use crate::ptx::barrier::Barrier;
 use crate::ptx::{shared, warp};
 
 /// Whether a sub-tile leaves out the last blocks of a tile if none of its rows sees them.
-const TRIMS: bool = TILING.trims_subtiles();
+const TRIMS: bool = TILING.trims_subtiles() || TRIMS_EMPTY;
+/// Of two sub-tiles only an empty one does, as in a batch-invariant decode. Others would drain the pipeline for little.
+const TRIMS_EMPTY: bool =
+    TILING.subtiles == 2 && !TILING.modifiers && !IS_CONVERTED && !crate::VARIANT.family.has_fp8_products();
 
 /// Beside the warps that copy, only one sub-tile of up to 128 channels has the registers for a lazy softmax.
 const HAS_PLAIN_STEPS: bool = TILING.softmax && (!IS_CONVERTED || TILING.subtiles * TILING.v_dim <= 128);
@@ -64,7 +67,11 @@ impl BlockRange {
     pub fn new(args: &Args, held: Held<SharedWork>, work: &Work, subtile: u32) -> Self {
         let blocks = work.blocks;
         let tokens_of = |subtile| args.schedule.tokens_of_subtile(subtile);
-        let end_of = |subtile| if TRIMS { work.blocks_end_for(tokens_of(subtile), KEYS) } else { blocks.end };
+        let end_of = |subtile| match tokens_of(subtile) {
+            tokens if TRIMS_EMPTY && tokens.start >= work.tokens => blocks.start + 1,
+            tokens if TILING.trims_subtiles() => work.blocks_end_for(tokens, KEYS),
+            _ => blocks.end,
+        };
         // The first sub-tile sees the fewest keys, unless the last has no tokens.
         let [end, common_end] = [end_of(subtile), end_of(0).min(end_of(TILING.subtiles - 1))].map(warp::uniform);
         let unmasked = warp::uniform_span(scores::unmasked_blocks(args, work, tokens_of(subtile), KEYS));
