@@ -59,6 +59,11 @@ pub fn register(suite: &mut Suite) {
         let case = AppendCase::new(DType::Bf16, Format::Fp8V4);
         check(target, &AppendCase { append: case.append.transform(RowTransform::new(ROPE_ROWS).weight(true)), ..case })
     });
+    suite.test("four_tokens_to_a_warp", |target| {
+        let (tokens, transform) = (target.sized(16_001, 501), RowTransform::new(ROPE_ROWS).weight(true));
+        let append = Append::new(DType::Bf16, tokens, 1, 512, tokens.div_ceil(64), 64).format(Format::Fp8V4);
+        check(target, &AppendCase { append: append.transform(transform), strides: Strides::Packed, seed: 0 })
+    });
     suite.test("strides", |target| {
         let case = |strides| AppendCase { strides, ..AppendCase::new(DType::Bf16, Format::Plain) };
         STRIDES.into_iter().try_for_each(|strides| check(target, &case(strides)))

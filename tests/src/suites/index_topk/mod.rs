@@ -18,6 +18,8 @@ pub fn register(suite: &mut Suite) {
         let paged = |lengths: &[_], topk| IndexCase::paged(format, lengths, 64, topk);
         let cases = [
             ("decode", paged(&[(1, 2000), (1, 700)], 100)),
+            // The warpgroups' turns go on from tile to tile, and round the rings more than once.
+            ("decode_in_turns", paged(&[21_000, 600, 1100, 2100, 9900, 500, 1600].map(|len| (1, len)), 50).splits(1)),
             ("prefill", paged(&[(7, 1040)], 64).with(|index| index.q_scale(true))),
             ("odd_pages", IndexCase::paged(format, &[(2, 900)], 3, 30).heads(5)),
             (

@@ -1,6 +1,6 @@
 //! A tile with rows that FP8 products are [too coarse](super::precision) for. Those are scored by warp, in f16.
 
-use super::start;
+use super::product::start;
 use crate::indexer::topk::pipelines::{SHAPE, Thread};
 use crate::indexer::topk::scorer::blocks::{self, Blocks};
 use crate::indexer::topk::scorer::by_warp::Halves;

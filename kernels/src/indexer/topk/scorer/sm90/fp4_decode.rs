@@ -1,6 +1,6 @@
 //! One row of FP4 keys in few registers: the halves take one accumulator in turn, and two other warpgroups fill the waits.
 
-use super::start;
+use super::product::start;
 use crate::indexer::topk::pipelines::{ScoreBlock, Thread};
 use crate::indexer::topk::scorer::blocks::Blocks;
 use crate::indexer::topk::scorer::keys::{Keys, Stored};

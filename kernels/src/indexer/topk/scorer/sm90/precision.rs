@@ -39,10 +39,11 @@ pub fn measure(work: &Work, &Part { thread, chunks, weight, .. }: &Part) -> Size
     let largest = f32::from_bits(math::permute_bytes([pair, 0], 0x4441 + thread % 2 * 2) << 20);
     let size = weight.abs() * (largest * f32::from_bits((127 + 120) << 23));
     let of_warp = [size, size * size].map(|value| sum_over(value, [1, 8, 16]).to_bits());
-    let place = shared::base() + HEAD_SIZES + 32 * (thread / 32) + 4 * (thread % 32);
-    shared::store_words_if((thread % 32 & !6 == 0) & (thread < COPIERS), place, of_warp);
+    let (lane, sums) = (thread % 32, shared::base() + HEAD_SIZES);
+    let place = sums + 32 * (thread / 32) + 4 * lane;
+    shared::store_words_if((lane & !6 == 0) & (thread < COPIERS), place, of_warp);
     SCORERS.sync();
-    let of_warps = shared::load_words(shared::base() + HEAD_SIZES + 8 * (thread % 32));
+    let of_warps = shared::load_words(sums + 8 * lane);
     let [sum, squares] = of_warps.map(|bits| sum_over(f32::from_bits(bits), [4, 8, 16]));
     // Squares that leave the range of `f32` fail this test.
     let is_spread = sum * sum > math::fma(squares, FEW_HEADS + MARGIN, f32::MIN_POSITIVE);
