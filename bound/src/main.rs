@@ -173,9 +173,10 @@ mod tests {
 
     #[test]
     fn the_indexer_is_counted_at_the_rate_of_its_products() {
-        for card in [Card::A100, Card::H100, Card::B200] {
+        // Hopper's products have eight more columns, for the linear half.
+        for (card, useful) in [(Card::A100, 1.0), (Card::H100, 64.0 / 72.0), (Card::B200, 1.0)] {
             let bound = indexer::bound(Machine { card, sms: Some(1), all: true, fa4: false }, "t4 n512 k64").unwrap();
-            let share = bound.share() * bound.busiest().1 / bound.clocks[0].1;
+            let share = bound.share() * bound.busiest().1 / bound.clocks[0].1 / useful;
             assert!((99.0..=100.0).contains(&share), "{share} on {card:?}");
         }
     }
