@@ -56,8 +56,9 @@ impl RowLaunch {
                 transform: transform.map(|transform| transform.on_device(tensors)).unwrap_or_default(),
                 destination,
                 cache,
+                // The step past a group's last head is never followed, and may overflow.
                 step_bytes: [source, destination.data, destination.scales]
-                    .map(|rows| u64::from(groups.value()) * rows.strides[2]),
+                    .map(|rows| rows.strides[2].wrapping_mul(groups.value().into())),
                 items,
                 heads,
                 groups,
