@@ -49,15 +49,15 @@ pub fn combine_parts<const N: usize, const BATCH: usize>(
 
 /// Combines the parts of the lanes whose numbers differ by multiples of `distance`, a power of two.
 pub fn combine_lanes<const N: usize>(sums: [f32; N], own: RowStats, distance: u32) -> ([f32; N], RowStats) {
-    let other = |value: f32, mask: u32| f32::from_bits(warp::exchange(value.to_bits(), mask));
     let (mut max, mut mask) = (own.max, distance);
     while mask < 32 {
-        (max, mask) = (max.max(other(max, mask)), 2 * mask);
+        (max, mask) = (max.max(warp::exchange_f32(max, mask)), 2 * mask);
     }
     let weight = weight(own.max, max);
     let (mut sums, mut sum, mut mask) = (sums.map(|sum| sum * weight), own.sum * weight, distance);
     while mask < 32 {
-        (sums, sum, mask) = (sums.map(|sum| sum + other(sum, mask)), sum + other(sum, mask), 2 * mask);
+        (sums, sum, mask) =
+            (sums.map(|sum| sum + warp::exchange_f32(sum, mask)), sum + warp::exchange_f32(sum, mask), 2 * mask);
     }
     (sums, RowStats { max, sum })
 }

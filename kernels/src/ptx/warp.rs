@@ -98,9 +98,14 @@ pub fn exchange(value: u32, mask: u32) -> u32 {
     collective!("shfl.sync.bfly.b32 {}, {}, {}, 31, -1;", in(reg32) value, in(reg32) mask)
 }
 
+/// [`exchange`] for an `f32`.
+pub fn exchange_f32(value: f32, mask: u32) -> f32 {
+    f32::from_bits(exchange(value.to_bits(), mask))
+}
+
 /// Folds `value` over each aligned group of `LANES` lanes; every lane gets its group's result.
 pub fn reduce<const LANES: u32>(value: f32, fold: impl Fn(f32, f32) -> f32) -> f32 {
-    (0..LANES.ilog2()).fold(value, |value, step| fold(value, f32::from_bits(exchange(value.to_bits(), 1 << step))))
+    (0..LANES.ilog2()).fold(value, |value, step| fold(value, exchange_f32(value, 1 << step)))
 }
 
 /// The sum of `value` over all lanes.

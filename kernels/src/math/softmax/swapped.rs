@@ -136,7 +136,7 @@ impl<const HELD: usize> Exchange<HELD> {
             for i in 0..count {
                 let [lower, upper] = [values[i], values[i + half]];
                 let [kept, given] = if is_upper { [upper, lower] } else { [lower, upper] };
-                values[i] = fold(kept, f32::from_bits(warp::exchange(given.to_bits(), mask)));
+                values[i] = fold(kept, warp::exchange_f32(given, mask));
             }
             row += if is_upper { held_row(half) - held_row(0) } else { 0 };
             is_first &= half > 0 || !is_upper;

@@ -121,7 +121,7 @@ fn mean_square(lane: Lane, values: Values) -> f32 {
     if lane.width.dim() == 128 {
         return of_128 * (1.0 / 128.0);
     }
-    [8, 16].into_iter().fold(of_128, |sum, mask| sum + other(sum, mask)) * (1.0 / 512.0)
+    [8, 16].into_iter().fold(of_128, |sum, mask| sum + warp::exchange_f32(sum, mask)) * (1.0 / 512.0)
 }
 
 /// A butterfly for each of the seven bits of a channel's number: four within the lane, and three between lanes.
@@ -135,13 +135,9 @@ fn hadamard(values: Values) -> Values {
     }
     for bit in [1, 2, 4] {
         let sign = if warp::lane() & bit == 0 { 1.0 } else { -1.0 };
-        all = all.map(|value| math::fma(value, sign, other(value, bit)));
+        all = all.map(|value| math::fma(value, sign, warp::exchange_f32(value, bit)));
     }
     from_fn(|chunk| from_fn(|i| all[8 * chunk + i]))
-}
-
-fn other(value: f32, mask: u32) -> f32 {
-    f32::from_bits(warp::exchange(value.to_bits(), mask))
 }
 
 fn times(values: Values, factor: f32) -> Values {

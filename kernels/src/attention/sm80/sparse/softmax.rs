@@ -36,7 +36,7 @@ impl Fragment<2> for SwappedQuad {
 
 impl RowFold<2> for SwappedQuad {
     fn across_row(value: f32, fold: impl Fn(f32, f32) -> f32) -> f32 {
-        [4, 8, 16].into_iter().fold(value, |all, mask| fold(all, f32::from_bits(warp::exchange(all.to_bits(), mask))))
+        [4, 8, 16].into_iter().fold(value, |all, mask| fold(all, warp::exchange_f32(all, mask)))
     }
 }
 

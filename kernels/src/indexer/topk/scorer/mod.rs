@@ -23,7 +23,6 @@ use fmha_params::indexer::{IndexArgs, KeyFormat};
 use super::pipelines::{FORMAT, Pipelines, SHAPE, take};
 use crate::ptx::{pdl, warp};
 use blocks::Blocks;
-use products::Products;
 #[cfg(arch = "sm80")]
 use sm80 as products;
 #[cfg(arch = "sm90")]
@@ -36,23 +35,33 @@ pub fn set_up(meeting: impl FnOnce()) {
     if FORMAT == KeyFormat::Fp4 {
         fp4::write_tables();
     }
-    Products::set_up(meeting);
+    cfg_select! {
+        arch = "sm100" => products::Products::set_up(meeting),
+        _ => meeting(),
+    }
 }
 
 /// The whole role.
 pub fn run(args: &IndexArgs) {
     let (pipelines, warpgroup) = (Pipelines::new(args), (warp::index() / 4 - 2) % SHAPE.scorers());
     let (mut works, mut blocks) = (pipelines.works.consumer(), Blocks::new(pipelines, warpgroup));
-    let mut products = Products::new(warpgroup);
+    // Only Blackwell's products have a state: their tensor memory.
+    #[cfg(arch = "sm100")]
+    let mut products = products::Products::new(warpgroup);
     pdl::wait();
     loop {
         let work = take(&mut works);
         if work.rows == 0 {
-            return products.finish();
+            #[cfg(arch = "sm100")]
+            products.finish();
+            return;
         }
         if !work.blocks.is_empty() {
             blocks.add(work.blocks.len());
-            products.score(args, &work, &mut blocks);
+            cfg_select! {
+                arch = "sm100" => products.score(args, &work, &mut blocks),
+                _ => products::score(args, &work, &mut blocks),
+            }
         }
     }
 }

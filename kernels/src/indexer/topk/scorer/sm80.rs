@@ -8,31 +8,16 @@ use super::keys::{Keys, Stored};
 use super::{queries, sums};
 use crate::indexer::topk::pipelines::Thread;
 
-/// They have no state.
-pub struct Products;
-
-impl Products {
-    pub fn set_up(meeting: impl FnOnce()) {
-        meeting();
-    }
-
-    pub fn new(_warpgroup: u32) -> Self {
-        Self
-    }
-
-    pub fn finish(self) {}
-
-    /// Scores a tile's blocks.
-    pub fn score(&mut self, args: &IndexArgs, work: &Work, blocks: &mut Blocks) {
-        queries::replace(args, work, false);
-        let thread = Thread::this();
-        blocks.each(thread, |keys, scores| {
-            let own = Keys::new(Stored::load(keys.buffer, thread, false));
-            let (halves, scale) = (Halves::new(&own), own.scales.own(thread));
-            blocks::release(keys, thread);
-            for row in 0..work.rows {
-                sums::store(thread, scores, row, halves.sums(thread, row, HEADS), scale);
-            }
-        });
-    }
+/// Scores a tile's blocks.
+pub fn score(args: &IndexArgs, work: &Work, blocks: &mut Blocks) {
+    queries::replace(args, work, false);
+    let thread = Thread::this();
+    blocks.each(thread, |keys, scores| {
+        let own = Keys::new(Stored::load(keys.buffer, thread, false));
+        let (halves, scale) = (Halves::new(&own), own.scales.own(thread));
+        blocks::release(keys, thread);
+        for row in 0..work.rows {
+            sums::store(thread, scores, row, halves.sums(thread, row, HEADS), scale);
+        }
+    });
 }

@@ -2,7 +2,7 @@
 
 use fmha_params::indexer::KeyFormat;
 
-#[cfg(not(arch = "sm80"))]
+#[cfg(arch = "sm100")]
 use super::keys::Scales;
 use crate::indexer::topk::pipelines::{FORMAT, PLAN, ScoreBlock, Thread};
 use crate::ptx::{math, shared, warp};
@@ -56,7 +56,7 @@ impl Sums {
 pub fn store(thread: Thread, scores: ScoreBlock, row: u32, halves: [Sums; 2], scale: f32) {
     let trade = |[low, high]: [f32; 2], mask: u32| {
         let (kept, sent) = if thread.0 & mask == 0 { (low, high) } else { (high, low) };
-        kept + f32::from_bits(warp::exchange(sent.to_bits(), mask))
+        kept + warp::exchange_f32(sent, mask)
     };
     let sum = trade(halves.map(|sums| trade(sums.0, 1)), 2);
     store_score(scores.score(row, thread.own_key()), sum, scale);
@@ -69,11 +69,11 @@ pub fn store_score(address: u32, sum: f32, scale: f32) {
     shared::store_if(true, address, bits ^ ((bits as i32 >> 31) as u32 | 1 << 31));
 }
 
-/// Ends the products of a block with a tile of `ROWS`, one for every 64 columns of the queries.
+/// Ends Blackwell's products of a block with a tile of `ROWS`, one for every 64 columns of the queries.
 ///
-/// Blackwell's four rows are [interleaved](super::queries::column), so each lane of a quad has a row of its own, and needs
+/// Four rows are [interleaved](super::queries::column), so each lane of a quad has a row of its own, and needs
 /// no shuffle. It adds the same pairs as [`store`], so a row's scores do not depend on the size of its tile.
-#[cfg(not(arch = "sm80"))]
+#[cfg(arch = "sm100")]
 pub struct Totals<const ROWS: usize> {
     thread: Thread,
     scores: ScoreBlock,
@@ -83,18 +83,15 @@ pub struct Totals<const ROWS: usize> {
     kept: [[f32; 4]; 2],
 }
 
-#[cfg(not(arch = "sm80"))]
+#[cfg(arch = "sm100")]
 impl<const ROWS: usize> Totals<ROWS> {
     pub fn new(thread: Thread, scores: ScoreBlock, scales: Scales) -> Self {
         Self { thread, scores, scales, kept: [[0.0; 4]; 2] }
     }
 
-    /// The address of a score that this thread stores when it adds the last product.
+    /// With four rows, the address of a score that this thread stores when it adds the last product.
     fn last_score(&self) -> u32 {
-        match ROWS {
-            4 => self.scores.score(self.thread.0 % 4, self.thread.quad_key(0)),
-            _ => self.scores.score(ROWS as u32 - 1, self.thread.own_key()),
-        }
+        self.scores.score(self.thread.0 % 4, self.thread.quad_key(0))
     }
 
     /// [`Sums::finish_here`].

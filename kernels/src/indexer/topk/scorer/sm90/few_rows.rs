@@ -5,8 +5,8 @@ use core::array::from_fn;
 use super::product::start;
 use crate::indexer::topk::pipelines::{ScoreBlock, Thread};
 use crate::indexer::topk::scorer::blocks::Blocks;
-use crate::indexer::topk::scorer::keys::{Keys, Stored};
-use crate::indexer::topk::scorer::sums::{Sums, Totals, Weights};
+use crate::indexer::topk::scorer::keys::{Keys, Scales, Stored};
+use crate::indexer::topk::scorer::sums::{self, Sums, Weights};
 use crate::ptx::{pin, wgmma};
 
 /// Scores the tile's blocks.
@@ -17,21 +17,22 @@ pub fn score<const ROWS: usize>(blocks: &mut Blocks) {
         thread,
         |block| Stored::load(block, thread, false),
         |stored, scores| multiply(&weights, &Keys::new(stored), thread, scores),
-        |(mut totals, upper, mut products)| {
+        |(scores, scales, upper, mut products)| {
             pin(&mut products);
-            totals.add(ROWS - 1, [upper, weights[ROWS - 1].sums(products)]);
+            let halves = [upper, weights[ROWS - 1].sums(products)];
+            sums::store(thread, scores, ROWS as u32 - 1, halves, scales.own(thread));
         },
     );
 }
 
-/// Returns what is left to do: the totals, the sums of the last row's upper half, and the product of its lower half.
+/// Returns what is left to do: the scores, the keys' scales, the sums of the last row's upper half, and the product of its lower half.
 fn multiply<const ROWS: usize>(
     weights: &[Weights; ROWS],
     keys: &Keys,
     thread: Thread,
     scores: ScoreBlock,
-) -> (Totals<ROWS>, Sums, [f32; 32]) {
-    let (mut totals, mut sums) = (Totals::new(thread, scores, keys.scales), [Sums::default(); 2]);
+) -> (ScoreBlock, Scales, Sums, [f32; 32]) {
+    let mut sums = [Sums::default(); 2];
     // SAFETY: each product is read only after its wait, and nothing writes the keys' registers.
     let start = |keys, row| unsafe { start(keys, row) };
     let first = |half| {
@@ -44,14 +45,14 @@ fn multiply<const ROWS: usize>(
         wgmma::wait::<1>();
         pin(&mut products[half]);
         sums[half] = weights[row].sums(products[half]);
-        totals.finish_here(sums[half]);
+        sums[half].finish_here(scores.score(ROWS as u32 - 1, thread.own_key()));
         if row + 1 < ROWS {
             products[half] = start(halves[half], row + 1);
         }
         if half == 1 {
-            totals.add(row, sums);
+            sums::store(thread, scores, row as u32, sums, keys.scales.own(thread));
         }
     }
     wgmma::wait::<0>();
-    (totals, sums[0], products[1])
+    (scores, keys.scales, sums[0], products[1])
 }

@@ -43,7 +43,7 @@ pub fn store_digits(thread: u32, weight: f32) {
         sums = from_fn(|i| math::fma(values[i / 2][i % 2], weight, sums[i]));
     }
     let inverse = math::reciprocal(f32::from_bits(warp::from_lane(weight.to_bits(), row)));
-    let mut rest = sums.map(|sum| (sum + f32::from_bits(warp::exchange(sum.to_bits(), 16))) * inverse);
+    let mut rest = sums.map(|sum| (sum + warp::exchange_f32(sum, 16)) * inverse);
     let digits = PLACES.map(|place| {
         // Its last place is the digit's, so adding it does the rounding.
         let rounder = place * (3 << 22) as f32;

@@ -63,5 +63,5 @@ fn largest_codes(chunks: [[u32; 4]; 2]) -> u32 {
 }
 
 fn sum_over(value: f32, masks: [u32; 3]) -> f32 {
-    masks.into_iter().fold(value, |sum, mask| sum + f32::from_bits(warp::exchange(sum.to_bits(), mask)))
+    masks.into_iter().fold(value, |sum, mask| sum + warp::exchange_f32(sum, mask))
 }
